@@ -1,0 +1,142 @@
+"""Training arguments that find the launcher, choose the backend and start the process group."""
+
+import copy
+import dataclasses
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import Seq2SeqTrainingArguments, TrainingArguments
+
+from hf_ddp_ext.bridge import contract
+from hf_ddp_ext.cluster import accelerate, backend, detect, sagemaker
+from hf_ddp_ext.cluster.placement import SetupError
+from hf_ddp_ext.lockstep.entry import job_for
+from hf_ddp_ext.log import say_once
+from hf_ddp_ext.search import values
+from hf_ddp_ext.sync import start
+
+
+@dataclass(init=False, repr=False, eq=False)
+class DDPArgumentsMixin:
+    """Adds this package's set-up to any subclass of TrainingArguments. List it first among the bases.
+
+    Building the arguments is collective when a launcher started several ranks and no process group exists yet: it
+    returns when all ranks have joined.
+    """
+
+    ddp_hang_timeout: float | None = field(
+        default=None,
+        metadata={"help": "Seconds that ranks wait for one that makes no progress. Default: ddp_timeout. 0: no limit."},
+    )
+    ddp_join_timeout: float | None = field(
+        default=None, metadata={"help": "Seconds to wait for all ranks at start-up. Default: 900."}
+    )
+    ddp_presharded_data: bool = field(
+        default=False, metadata={"help": "Each rank was given its own training data, so do not split it again."}
+    )
+    ddp_may_differ: list[str] | None = field(
+        default=None, metadata={"help": "Names of training arguments that differ between ranks on purpose."}
+    )
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        order = cls.__mro__
+        if TrainingArguments in order and order.index(TrainingArguments) < order.index(DDPArgumentsMixin):
+            raise TypeError(
+                f"List the mixin first: class {cls.__name__}(DDPArgumentsMixin, {cls.__bases__[0].__name__})"
+            )
+        if not cls.__annotations__:
+            dataclass(cls)  # so that a class with no fields of its own needs no decorator
+
+    def __post_init__(self) -> None:
+        contract.check()
+        _validate(self)
+        args: Any = self
+        requested, alone = args.ddp_backend, not _set_up(args)
+        if alone:
+            args.ddp_backend = None  # accelerate would look for a group
+        with values.noting_derived(args):
+            super().__post_init__()  # type: ignore[misc]
+        if alone:
+            args.ddp_backend = requested
+        else:
+            job_for(args)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickled as the class it was mixed into, so that training_args.bin loads without this package."""
+        plain = next(cls for cls in type(self).__mro__ if not issubclass(cls, DDPArgumentsMixin))
+        return object.__new__, (plain,), vars(self)
+
+    def __copy__(self) -> "DDPArgumentsMixin":
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DDPArgumentsMixin":
+        clone = memo[id(self)] = object.__new__(type(self))
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
+
+
+class DDPTrainingArguments(DDPArgumentsMixin, TrainingArguments):
+    """TrainingArguments for a script that runs unchanged as one process or as many."""
+
+
+class DDPSeq2SeqTrainingArguments(DDPArgumentsMixin, Seq2SeqTrainingArguments):
+    """Seq2SeqTrainingArguments for a script that runs unchanged as one process or as many."""
+
+
+def _validate(args: Any) -> None:
+    for name, zero_allowed in (("ddp_hang_timeout", True), ("ddp_join_timeout", False)):
+        value = getattr(args, name)
+        if value is not None and not (isinstance(value, int | float) and (value > 0 or (zero_allowed and value == 0))):
+            raise SetupError(
+                f"{name} must be a number of seconds, {'0 or more' if zero_allowed else 'above 0'}, not {value!r}."
+            )
+    if isinstance(args.ddp_may_differ, str):
+        args.ddp_may_differ = args.ddp_may_differ.replace(",", " ").split()
+    known = [each.name for each in dataclasses.fields(args)]
+    for name in args.ddp_may_differ or ():
+        if name not in known:
+            raise SetupError(
+                f"ddp_may_differ names {name!r}, which is no training argument.{values.nearest(name, known)}"
+            )
+
+
+def _set_up(args: Any) -> bool:
+    """Start or adopt the process group. False if this process has no launcher and no group."""
+    container = sagemaker.container(os.environ)
+    if container and args.output_dir is None:
+        args.output_dir = str(container.output_dir)
+    if container and container.smddp:
+        return True
+    use_cpu = args.use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+    accelerator = start.accelerator_type()
+    if not (dist.is_available() and dist.is_initialized()):
+        backend.choose(start.hardware(use_cpu), args.ddp_backend)  # refuse before anyone waits
+        place = detect.detect(os.environ)
+        if place is None:
+            if warning := accelerate.ignored_request():
+                say_once(warning)
+            return False
+        use_cpu = use_cpu or accelerator == "mps"  # no backend takes its tensors
+        start.start_group(place, use_cpu, args.ddp_backend, args.ddp_timeout, start.join_timeout(args.ddp_join_timeout))
+    if dist.is_initialized():
+        _follow_group(args, use_cpu or accelerator in (None, "mps"))
+    return True
+
+
+def _follow_group(args: Any, on_cpu: bool) -> None:
+    """Tell accelerate what it would otherwise get wrong: without these it trains unrelated copies."""
+    in_use = str(dist.get_backend())
+    if args.ddp_backend and args.ddp_backend not in in_use:
+        say_once(f"ddp_backend={args.ddp_backend!r} has no effect: the process group that exists uses {in_use}.")
+    args.ddp_backend = in_use if in_use == "gloo" or (in_use == "nccl" and not on_cpu) else None
+    args.use_cpu = args.use_cpu or on_cpu
+    start.export_existing_group()
+    if not on_cpu and torch.cuda.is_available() and int(os.environ["LOCAL_RANK"]) >= torch.cuda.device_count():
+        # accelerate would give DDP the local rank as its device, which does not exist.
+        os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"

@@ -1,0 +1,18 @@
+"""The `hf-ddp` command. Nothing slow is imported until a subcommand runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from hf_ddp_ext.cli import doctor, launch
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="hf-ddp", description="Start and check jobs of several processes.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("launch", help="run a script on several ranks, with torchrun's flags", add_help=False)
+    doctor.add_arguments(commands.add_parser("doctor", help="check this host, or the network between several"))
+    if words[:1] == ["launch"]:
+        return launch.main(words[1:])
+    return doctor.main(parser.parse_args(words), parser)

@@ -1,0 +1,195 @@
+"""`hf-ddp doctor`: what this host has, what would be chosen on it, and whether several hosts can train together."""
+
+import argparse
+import json
+import os
+import platform
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+from hf_ddp_ext.cluster import backend, detect, network
+from hf_ddp_ext.cluster.placement import SetupError
+from hf_ddp_ext.log import table
+
+FORMAT_VERSION = 1
+HEALTHY, BAD_SETUP, BAD_NETWORK = 0, 1, 3
+_PACKAGES = ("hf_ddp_ext", "torch", "transformers", "accelerate", "optuna", "ray")
+_TEST_BYTES = 8 << 20
+_TEST_LIMIT_S = 60
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Report on this host. Given the same node flags on each host, also test the network."
+    parser.epilog = "Exit codes: 0 all is well, 1 a problem on this host, 2 wrong usage, 3 the network test failed."
+    for flag, kind, default, text in (
+        ("nnodes", int, 1, "hosts in the job"),
+        ("node-rank", int, 0, "this host's number, from 0"),
+        ("nproc-per-node", int, 1, "processes that this host would run"),
+        ("master-addr", str, None, "the host whose node rank is 0"),
+        ("master-port", int, 29500, "a free port there (default: 29500)"),
+        ("join-timeout", float, 120.0, "seconds to wait for the other hosts (default: 120)"),
+    ):
+        spellings = dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"])
+        parser.add_argument(*spellings, type=kind, default=default, help=text)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def main(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    if not 0 <= args.node_rank < args.nnodes:
+        parser.error(f"--node-rank {args.node_rank} contradicts --nnodes {args.nnodes}")
+    if args.nnodes > 1 and not args.master_addr:
+        parser.error("--nnodes above 1 needs --master-addr")
+    found = _examine_host(args)
+    code = BAD_SETUP if found["problems"] else HEALTHY
+    if args.master_addr:
+        found["network"] = _test_network(args, found["backend"])
+        found["interface"] = found["network"].get("interface") or found["interface"]
+        code = code if found["network"]["ok"] else BAD_NETWORK
+    print(json.dumps(found | {"exit_code": code}, indent=2) if args.json else _as_text(found))
+    return code
+
+
+def _examine_host(args: argparse.Namespace) -> dict[str, Any]:
+    import torch
+
+    from hf_ddp_ext.sync import start
+
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    hardware = start.hardware(use_cpu=False, shared_gpu=0 < len(gpus) < args.nproc_per_node)
+    chosen, reason = backend.choose(hardware, None)
+    problems = list(_problems(hardware))
+    launcher = None
+    try:
+        place = detect.detect(os.environ)
+        launcher = place and f"{place.launcher}, rank {place.rank} of {place.size}"
+    except SetupError as error:
+        problems.append(str(error))
+    return {
+        "version": FORMAT_VERSION,
+        "host": socket.gethostname(),
+        "platform": platform.platform(),
+        "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
+        "devices": gpus or [hardware.accelerator or f"cpu ({os.cpu_count()} cores)"],
+        "launcher": launcher,
+        "backend": chosen,
+        "backend_reason": reason,
+        "interface": os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_with(detect.LOOPBACK),
+        "interfaces": network.interfaces(),
+        "problems": problems,
+        "notes": list(_notes(hardware)),
+    }
+
+
+def _problems(hardware: backend.Hardware) -> Iterator[str]:
+    import torch
+
+    try:
+        from hf_ddp_ext.bridge import contract
+
+        contract.check()
+    except (ImportError, RuntimeError) as error:
+        yield str(error)
+    if "gloo" not in hardware.backends:
+        yield "This build of torch has no gloo. Install one from PyPI."
+    if sys.platform == "win32" and torch.__version__.startswith("2.8."):
+        yield 'Windows builds of torch 2.8 fail with "unsupported gloo device". Install another version.'
+    transport = os.environ.get("GLOO_DEVICE_TRANSPORT")
+    if transport and (transport.upper() == "UV") == (sys.platform == "linux"):
+        yield f"GLOO_DEVICE_TRANSPORT={transport} is not built for this platform. Unset it."
+    if sys.platform == "win32" and os.environ.get("USE_LIBUV") == "1":
+        yield "USE_LIBUV=1, but Windows builds of torch have no libuv store. Unset it."
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+        try:
+            network.address_of(interface.split(",")[0])
+        except SetupError as error:
+            yield str(error)
+
+
+def _notes(hardware: backend.Hardware) -> Iterator[str]:
+    if sys.platform == "win32":
+        yield "torchrun and multi-GPU `accelerate launch` do not start on Windows. Use `hf-ddp launch`."
+        if hardware.accelerator == "cuda":
+            yield "gloo crashes when it reduces CUDA tensors here, so DDPCallback sends gradients through the CPU."
+    elif hardware.accelerator is None:
+        yield "With no GPU, `accelerate launch --num_processes N` starts one process unless --multi_gpu is given."
+
+
+def _test_network(args: argparse.Namespace, chosen: str | None) -> dict[str, Any]:
+    import torch
+    import torch.distributed as dist
+
+    from hf_ddp_ext.sync import c10d
+    from hf_ddp_ext.sync.join import Join, JoinError
+    from hf_ddp_ext.sync.store import within
+
+    join = Join(
+        *("node", args.node_rank, args.nnodes, args.master_addr, args.master_port),
+        serves=args.node_rank == 0,
+        timeout=args.join_timeout,
+        prefix="hf_ddp_ext/doctor/",
+        interface=os.environ.get("GLOO_SOCKET_IFNAME"),
+        facts={"backend": chosen},
+    )
+    try:
+        joined = join.run()
+    except (JoinError, SetupError) as error:
+        return {"ok": False, "error": str(error)}
+    joined.export_interface()
+    name = "nccl" if all(member["backend"] == "nccl" for member in joined.members) else "gloo"
+
+    def all_reduce() -> float:
+        c10d.start(name, joined.store.under("torch").for_torch(), args.node_rank, args.nnodes, _TEST_LIMIT_S)
+        values = torch.full([_TEST_BYTES // 4], args.node_rank + 1.0, device="cuda" if name == "nccl" else "cpu")
+        began = time.perf_counter()
+        dist.all_reduce(values)
+        if not values.eq(args.nnodes * (args.nnodes + 1) / 2).all():
+            raise RuntimeError("the sum is wrong")
+        seconds = time.perf_counter() - began
+        dist.barrier()
+        dist.destroy_process_group()
+        return seconds
+
+    result = {"interface": joined.interface, "backend": name, "hosts": [member["host"] for member in joined.members]}
+    try:
+        return result | {"ok": True, "all_reduce_seconds": round(within(_TEST_LIMIT_S, all_reduce), 4)}
+    except (RuntimeError, TimeoutError) as error:
+        advice = "Check the interface, and that both ends have the same MTU."
+        return result | {
+            "ok": False,
+            "error": f"All hosts reach each other, but the all-reduce failed: {error}. {advice}",
+        }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _as_text(found: dict[str, Any]) -> str:
+    rows = [
+        ("host", f"{found['host']} ({found['platform']})"),
+        *((name, version or "not installed") for name, version in found["versions"].items()),
+        ("devices", ", ".join(found["devices"])),
+        ("launcher", found["launcher"] or "none"),
+        ("backend", f"{found['backend'] or 'default'}: {found['backend_reason']}"),
+        ("interface", found["interface"] or "unknown"),
+    ]
+    lines = [
+        table(rows),
+        *(f"Note: {note}" for note in found["notes"]),
+        *(f"Problem: {each}" for each in found["problems"]),
+    ]
+    if (tested := found.get("network")) and tested["ok"]:
+        lines.append(
+            f"Network: the master port and every pair of {len(tested['hosts'])} nodes work; an all-reduce of "
+            f"{_TEST_BYTES >> 20} MiB over {tested['backend']} took {tested['all_reduce_seconds']} s."
+        )
+    elif tested:
+        lines.append(f"Network problem: {tested['error']}")
+    return "\n".join(lines + ["No problems found."] * (not found["problems"] and not tested))

@@ -1,0 +1,1 @@
+"""Where this process stands in its job, and how to reach the others. No torch here."""

@@ -1,0 +1,56 @@
+"""What a launcher tells a process."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+Env = Mapping[str, str]
+
+
+class SetupError(ValueError):
+    """Settings that cannot work. The message quotes them and names what would."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int | None = None
+    local_size: int | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    interface: str | None = None
+    job_id: str = ""
+    """The same on all ranks and different between jobs. It picks the port when nobody named one."""
+    quoted: str = ""
+    """The variables that gave the rank and size, for error messages."""
+
+
+def number(env: Env, name: str) -> int | None:
+    text = env.get(name, "").strip()
+    if not text:
+        return None
+    try:
+        return int(text)
+    except ValueError:
+        raise SetupError(f"{name}={text!r} is not a whole number. Correct it or unset it.") from None
+
+
+def quote(env: Env, *names: str) -> str:
+    return ", ".join(f"{name}={env[name]}" for name in names if env.get(name))
+
+
+def from_variables(env: Env, launcher: str, rank: str, size: str, local_rank: str, local_size: str) -> Placement | None:
+    """Read a launcher that names its four numbers in four variables."""
+    own, count = number(env, rank), number(env, size)
+    if own is None or count is None:
+        return None
+    local, local_count = number(env, local_rank), number(env, local_size)
+    if local == -1:
+        local = None
+    quoted = quote(env, rank, size, local_rank, local_size)
+    if not 0 <= own < count:
+        raise SetupError(f"{quoted}: the rank must lie between 0 and {size} - 1.")
+    if not 0 <= (local or 0) < (local_count or count) <= count:
+        raise SetupError(f"{quoted}: the local rank must be below the local size, which cannot exceed {size}.")
+    return Placement(launcher, own, count, local, local_count, quoted=quoted)

@@ -1,0 +1,1 @@
+"""Agreed steps, exact evaluation, and recovery from running out of memory."""

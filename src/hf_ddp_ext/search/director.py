@@ -1,0 +1,237 @@
+"""Rank 0's threads that run the study, one for each group of ranks.
+
+Each calls `study.optimize` with an objective that hands the trial to its group and answers that group's questions.
+There is one sampler, one pruner and one set of Optuna callbacks, and only one thread at a time is inside Optuna.
+"""
+
+import math
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from hf_ddp_ext.search import optuna_internals as internals
+from hf_ddp_ext.search.ledger import Ledger, record_of
+from hf_ddp_ext.search.line import Listener, Request, post
+from hf_ddp_ext.search.options import Options
+from hf_ddp_ext.search.progress import Progress
+from hf_ddp_ext.search.served_trial import ServedTrial
+from hf_ddp_ext.sync.store import Store
+from hf_ddp_ext.watch.job import Job
+from hf_ddp_ext.watch.report import Report
+from hf_ddp_ext.watch.status import Status
+
+
+class TrialFailed(Exception):
+    """A trial failed on one of its ranks. The director decides whether the search goes on."""
+
+
+class _RankTraceback(Exception):
+    pass
+
+
+class Director:
+    def __init__(self, study: optuna.Study, options: Options, job: Job, lines: list[Store], as_lines: bool) -> None:
+        self.study, self.options, self.job, self._lines = study, options, job, lines
+        self.failure: Report | None = None
+        self.error: BaseException | None = None
+        """The failure's exception, if it was raised in one of these threads."""
+        self.preempted = False
+        self._stopped = False
+        self._started, self._began = 0, time.monotonic()
+        self.busy: dict[int, str] = {}
+        self.lock = threading.Lock()
+        self.ledger = Ledger(study)
+        self.ledger.open(job.progress)
+        room = None if options.max_trials is None else max(0, options.max_trials - self.ledger.counted())
+        total = min((limit for limit in (options.n_trials, room) if limit is not None), default=None)
+        self.progress = Progress(total, options.timeout, as_lines)
+        self._threads = [
+            threading.Thread(target=_Desk(self, index, Listener(line)).run, name="hf_ddp_ext-study", daemon=True)
+            for index, line in enumerate(lines)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """Stands in for `study.stop`, which works only in the thread that called `optimize`."""
+        self._stopped = True
+
+    def close(self) -> None:
+        for line, thread in zip(self._lines, self._threads, strict=True):
+            if thread.is_alive():
+                post(line, "quit", [])
+        for thread in self._threads:
+            thread.join()
+        self.ledger.close()
+        self.progress.close()
+
+    def may_start(self) -> bool:
+        options = self.options
+        out_of_time = options.timeout is not None and time.monotonic() - self._began >= options.timeout
+        if self._stopped or self.failure or self.preempted or out_of_time or self._started == options.n_trials:
+            return False
+        self.ledger.before_trial()
+        if options.max_trials is not None and self.ledger.counted() >= options.max_trials:
+            return False
+        if internals.grid_is_taken(self.study):
+            return False
+        self.preempted = self.job.preempted
+        self._started += not self.preempted
+        return not self.preempted
+
+    def fail(self, report: Report, error: BaseException | None = None) -> None:
+        """End the search, and the trials that other groups are running."""
+        if self.failure is None:
+            self.failure, self.error = report, error
+            for group_name in self.busy.values():
+                self.job.announce(report, group_name)
+
+    def losers(self) -> list[str]:
+        """The folders of finished trials whose checkpoints nothing needs any more."""
+        if self.options.keep_checkpoints == "all":
+            return []
+        winners = {trial.number for trial in best_trials(self.study)}
+        needed: set[str] = set()
+        finished: set[str] = set()
+        for trial in self.study.get_trials(deepcopy=False):
+            keep = trial.number in winners or not trial.state.is_finished()
+            (needed if keep else finished).update(record_of(trial).get("folders", ()))
+        return sorted(finished - needed)
+
+
+class _Desk:
+    """One group's thread."""
+
+    def __init__(self, director: Director, index: int, listener: Listener) -> None:
+        self._director, self._index, self._listener = director, index, listener
+        self._pending: Request | None = None
+        self._removed: set[str] = set()
+
+    def run(self) -> None:
+        director = self._director
+        with director.lock:
+            self._serve(None)
+            try:
+                while self._pending and director.may_start():
+                    self._one_trial()
+            except BaseException as error:
+                director.fail(
+                    Report.of_exception(Status(0, phase="the study (its storage, sampler or callbacks)"), error), error
+                )
+            while self._pending:
+                self._listener.answer(self._pending, None)
+                self._serve(None)
+
+    def _one_trial(self) -> None:
+        director, study = self._director, self._director.study
+        try:
+            callbacks = [self._after, *(director.options.callbacks or ())]
+            study.optimize(self._objective, n_trials=1, catch=(TrialFailed,), callbacks=callbacks)
+        finally:
+            director.busy.pop(self._index, None)
+
+    def _after(self, study: optuna.Study, trial: FrozenTrial) -> None:
+        if record_of(trial).get("replaced"):
+            self._director.ledger.queue_again(trial)
+        else:
+            self._director.progress.advance(study)
+
+    def _objective(self, trial: optuna.Trial) -> Any:
+        director, study = self._director, self._director.study
+        assert self._pending
+        record = director.ledger.own(trial)
+        losers = [folder for folder in director.losers() if folder not in self._removed]
+        self._removed.update(losers)
+        order = {"number": trial.number, "losers": losers, "several_objectives": len(study.directions) > 1}
+        order |= {"folders": record.get("folders", []), "reported": record.get("reported", {})}
+        order["maximizes"] = study.directions[0] == optuna.study.StudyDirection.MAXIMIZE
+        director.busy[self._index] = self._pending.arguments[0]
+        self._listener.answer(self._pending, order)
+        self._serve(ServedTrial(trial, director.ledger), trial.number)
+        director.busy.pop(self._index)
+
+        outcome = self._pending.arguments[1] if self._pending else {"end": "interrupted", "why": "the job was stopped"}
+        attrs = {"metrics": _for_json(outcome["metrics"])} if outcome.get("metrics") else {}
+        if outcome["end"] == "complete":
+            values = outcome["objective"] if isinstance(outcome["objective"], list) else [outcome["objective"]]
+            if len(values) != len(study.directions) or any(map(math.isnan, values)):
+                attrs["failure"] = (
+                    f"The objective was {outcome['objective']}, for {len(study.directions)} direction(s)."
+                )
+            internals.set_attrs(study, trial, attrs, {})
+            if outcome["checkpoint"]:
+                director.ledger.note(trial, best=outcome["checkpoint"])
+            return outcome["objective"]
+        if outcome["end"] == "pruned":
+            internals.set_attrs(study, trial, attrs, {})
+            raise optuna.TrialPruned
+        if outcome["end"] == "failed":
+            report = Report(**outcome["report"])
+            if director.failure is None or asdict(director.failure) != outcome["report"]:
+                attrs |= {"failure": report.cause, "failed_rank": report.rank, "traceback": report.traceback}
+                if report.verdict == "raise":
+                    director.fail(report)
+                if report.error_type != "builtins:KeyboardInterrupt":
+                    internals.set_attrs(study, trial, attrs, {})
+                    raise TrialFailed(report.cause) from _RankTraceback(f"\n{report.traceback}")
+            outcome = {"why": report.cause}
+        director.preempted |= outcome.get("end") == "preempted"
+        why = f"Interrupted: {outcome['why']}. It runs again when the study is resumed."
+        internals.set_attrs(study, trial, attrs | {"failure": why}, {})
+        director.ledger.note(trial, replaced=True)
+        raise TrialFailed(why)
+
+    def _serve(self, served: ServedTrial | None, number: int | None = None) -> None:
+        """Answer questions until the group asks for its next trial, which is left pending, or the search closes."""
+        lock = self._director.lock
+        while True:
+            lock.release()
+            try:
+                request = self._listener.receive()
+            finally:
+                lock.acquire()
+            if request.method in ("next", "quit"):
+                self._pending = request if request.method == "next" else None
+                return
+            try:
+                if request.method == "study":
+                    name, args, kwargs = request.arguments
+                    part = getattr(self._director.study, name)
+                    value = part(*args, **kwargs) if callable(part) else part
+                elif served and request.arguments[0] == number:
+                    value = served.answer(*request.arguments[1:])
+                else:
+                    raise RuntimeError(f"Trial {request.arguments[0]} has ended, and can no longer be asked.")
+            except Exception as error:
+                self._listener.answer(request, error=error)
+            else:
+                self._listener.answer(request, value)
+
+
+def best_trials(study: optuna.Study) -> list[FrozenTrial]:
+    if len(study.directions) > 1:
+        return study.best_trials
+    with suppress(ValueError):
+        return [study.best_trial]
+    return []
+
+
+def why_none_succeeded(study: optuna.Study) -> str:
+    causes: dict[str, list[int]] = {}
+    for trial in study.get_trials(deepcopy=False):
+        cause = trial.user_attrs.get("failure") if trial.state == TrialState.FAIL else None
+        causes.setdefault(cause or trial.state.name.lower(), []).append(trial.number)
+    lines = [f"\n  trial {', '.join(map(str, numbers))}: {cause}" for cause, numbers in list(causes.items())[:10]]
+    return "No trial succeeded." + ("".join(lines) or " None ran: check n_trials, max_trials and timeout.")
+
+
+def _for_json(metrics: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return value if isinstance(value, int | float) and math.isfinite(value) else str(value)
+
+    return {name: plain(value) for name, value in metrics.items()}

@@ -1,0 +1,142 @@
+"""The trial that every rank holds. Its calls are answered by the director's real one."""
+
+import datetime
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import optuna
+
+from hf_ddp_ext.search.line import Caller
+
+
+class SharedTrial(optuna.trial.BaseTrial):
+    """No call is collective, so any may be made on some ranks only. The same question gets the same answer."""
+
+    def __init__(self, number: int, caller: Caller) -> None:
+        self._number, self._caller = number, caller
+        self._last_report: int | None = None
+        self._asked_since = 0
+        self.study = SharedStudy(caller)
+        self.names_read: set[str] = set()
+
+    def _ask(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._caller.ask("trial", self._number, method, list(args), kwargs)
+
+    def suggest_float(
+        self, name: str, low: float, high: float, *, step: float | None = None, log: bool = False
+    ) -> float:
+        self.names_read.add(name)
+        return float(self._ask("suggest_float", name, low, high, step=step, log=log))
+
+    def suggest_int(self, name: str, low: int, high: int, step: int = 1, log: bool = False) -> int:
+        self.names_read.add(name)
+        return int(self._ask("suggest_int", name, low, high, step=step, log=log))
+
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        self.names_read.add(name)
+        return list(choices)[self._ask("choose", name, list(choices))]
+
+    def suggest_uniform(self, name: str, low: float, high: float) -> float:
+        return self.suggest_float(name, low, high)
+
+    def suggest_loguniform(self, name: str, low: float, high: float) -> float:
+        return self.suggest_float(name, low, high, log=True)
+
+    def suggest_discrete_uniform(self, name: str, low: float, high: float, q: float) -> float:
+        return self.suggest_float(name, low, high, step=q)
+
+    def report(self, value: float, step: int) -> None:
+        """The first rank to report a step gives its value."""
+        self._ask("report", float(value), int(step))
+        self._last_report, self._asked_since = int(step), 0
+
+    def should_prune(self) -> bool:
+        self._asked_since += 1
+        return bool(self._ask("should_prune", self._last_report, self._asked_since))
+
+    def report_and_judge(self, value: float, step: int) -> bool:
+        """For Trainer's own reports, which one rank makes for its group."""
+        return bool(self._ask("report_and_judge", float(value), step))
+
+    def note(self, **facts: Any) -> None:
+        self._ask("note", facts)
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        self._ask("set_user_attr", key, value)
+
+    def set_system_attr(self, key: str, value: Any) -> None:
+        self._ask("set_system_attr", key, value)
+
+    def set_constraint(self, key: str, value: float) -> None:
+        self._ask("set_constraint", key, value)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return _Watched(self._ask("params"), self.names_read)
+
+    @property
+    def distributions(self) -> dict[str, Any]:
+        return dict(self._ask("distributions"))
+
+    @property
+    def user_attrs(self) -> dict[str, Any]:
+        return dict(self._ask("user_attrs"))
+
+    @property
+    def system_attrs(self) -> dict[str, Any]:
+        return dict(self._ask("system_attrs"))
+
+    @property
+    def constraints(self) -> dict[str, float]:
+        return dict(self._ask("constraints"))
+
+    @property
+    def datetime_start(self) -> datetime.datetime | None:
+        started: datetime.datetime | None = self._ask("datetime_start")
+        return started
+
+    @property
+    def number(self) -> int:
+        return self._number
+
+
+class SharedStudy:
+    """`trial.study`: attributes and methods of the director's study."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_caller":
+            raise AttributeError(name)
+        if callable(getattr(optuna.Study, name, None)):
+            method: Callable[..., Any] = lambda *a, **k: self._caller.ask("study", name, list(a), k)  # noqa: E731
+            return method
+        return self._caller.ask("study", name, [], {})
+
+
+class _Watched(dict[str, Any]):
+    """Notes which values are read, to tell a key that model_init uses from a misspelt argument."""
+
+    def __init__(self, values: Any = (), read: set[str] | None = None) -> None:
+        super().__init__(values)
+        self._read = set() if read is None else read
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
+        return super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        self._read.update(super().keys())
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self._read.update(super().keys())
+        return super().items()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(super().items()),)

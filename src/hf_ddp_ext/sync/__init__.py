@@ -1,0 +1,1 @@
+"""Talking to the other ranks, with torch alone: the store, joining, and waits that can be interrupted."""

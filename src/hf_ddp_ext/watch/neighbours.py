@@ -1,0 +1,112 @@
+"""Ranks on the same machine, which can be read even when they are frozen or dead."""
+
+import faulthandler
+import json
+import mmap
+import os
+import signal
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from hf_ddp_ext.watch import stacks
+
+# faulthandler answers this in C, so it works while the GIL is held. Only Linux has signals that nobody else uses.
+_DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) and getattr(signal, "SIGRTMIN", 0) + 7
+_SLOT = 512
+POSITION, MEMORY = 0, 1
+
+
+class Blackbox:
+    """A small file with this rank's latest position. Writing it is a copy in memory."""
+
+    def __init__(self) -> None:
+        descriptor, self.path = tempfile.mkstemp(prefix="hf_ddp_ext-")
+        self._file = os.fdopen(descriptor, "r+b", buffering=0)
+        self._file.write(b" " * 2 * _SLOT)
+        self._map = mmap.mmap(descriptor, 2 * _SLOT)
+        if _DUMP_SIGNAL:
+            faulthandler.register(_DUMP_SIGNAL, self._file)
+
+    def write(self, slot: int, values: dict[str, Any]) -> None:
+        with suppress(ValueError):  # closed
+            self._map[slot * _SLOT : (slot + 1) * _SLOT] = json.dumps(values).encode()[:_SLOT].ljust(_SLOT)
+
+    def card(self, rank: int) -> dict[str, Any]:
+        """What a neighbour needs to find this rank."""
+        return {"rank": rank, "pid": os.getpid(), "path": self.path}
+
+    def close(self) -> None:
+        if _DUMP_SIGNAL:
+            faulthandler.unregister(_DUMP_SIGNAL)
+        self._map.close()
+        self._file.close()
+        self.remove()
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            os.unlink(self.path)
+
+
+class Neighbour:
+    def __init__(self, rank: int, pid: int, path: str) -> None:
+        self.rank, self.pid, self._path = rank, pid, Path(path)
+        try:
+            self._process: psutil.Process | None = psutil.Process(pid)  # guards against a reused id
+        except psutil.Error:
+            self._process = None
+
+    def state(self) -> str:
+        try:
+            if self._process is None or not self._process.is_running():
+                return "gone"
+            status = self._process.status()
+        except psutil.NoSuchProcess:
+            return "gone"
+        except psutil.Error:
+            return "alive"
+        if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+            return "gone"
+        return "stopped" if status == psutil.STATUS_STOPPED else "alive"
+
+    def read(self) -> dict[str, Any]:
+        """Fields of its Status, and its training thread. Empty once it has exited in order."""
+        values: dict[str, Any] = {}
+        with suppress(OSError):
+            data = self._path.read_bytes()
+            for slot in (POSITION, MEMORY):
+                with suppress(ValueError):  # caught in the middle of a write
+                    values.update(json.loads(data[slot * _SLOT : (slot + 1) * _SLOT]))
+        return values
+
+    def stack(self, wake: bool) -> list[str]:
+        """Ask a frozen rank for its stack. A stopped one must run for a moment, which only `wake` allows."""
+        stopped = self.state() == "stopped"
+        if not _DUMP_SIGNAL or self._process is None or (stopped and not wake):
+            return []
+        with suppress(psutil.Error, OSError):
+            before = self._path.stat().st_size
+            self._process.send_signal(_DUMP_SIGNAL)
+            if stopped:
+                self._process.resume()
+            deadline = time.monotonic() + 1
+            while self._path.stat().st_size == before and time.monotonic() < deadline:
+                time.sleep(0.005)
+            time.sleep(0.05)
+            if stopped:
+                self._process.suspend()
+            dump = self._path.read_bytes()[before:].decode(errors="replace")
+            return stacks.describe(stacks.of_dump(dump, self.read().get("thread", 0)))
+        return []
+
+    def end(self) -> None:
+        """SIGKILL, since a rank that is stopped or holds the GIL cannot act on SIGTERM."""
+        with suppress(psutil.Error):
+            if self._process:
+                self._process.kill()
+        with suppress(OSError):
+            self._path.unlink()

@@ -1,0 +1,63 @@
+"""Where this rank's training thread is. That thread writes it; the watcher's threads read it."""
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hf_ddp_ext.sync import c10d
+from hf_ddp_ext.sync.group import Group
+from hf_ddp_ext.watch import stacks
+from hf_ddp_ext.watch.neighbours import POSITION, Blackbox
+from hf_ddp_ext.watch.status import Status
+
+
+@dataclass(frozen=True)
+class Wait:
+    op: str
+    ranks: Sequence[int]
+    patient: bool
+    group: str
+    ops: int
+    collectives: int | None
+
+
+class Position:
+    def __init__(self, rank: int, group: Group, box: Blackbox | None) -> None:
+        self._rank, self._group, self._box = rank, group, box
+        self.thread = threading.get_ident()
+        self.call: str | None = None
+        self.trial: int | None = None
+        self.step: int | None = None
+        self.phase = "start-up"
+        self.wait: Wait | None = None
+        self.left = False
+        self.clock = 0.0
+        """Seconds, advanced by the watcher. It stands still while the whole job is suspended."""
+        self.progressed = 0.0
+        self.mark(self.phase)
+
+    def mark(self, phase: str, step: int | None = None) -> None:
+        self.phase, self.progressed = phase, self.clock
+        if step is not None:
+            self.step = step
+        if self._box:
+            place = {"call": self.call, "trial": self.trial, "step": self.step, "phase": phase, "left": self.left}
+            self._box.write(
+                POSITION, place | {"group": self._group.name, "ops": self._group.ops, "thread": self.thread}
+            )
+
+    def status(self, with_stack: bool = True) -> Status:
+        wait, group = self.wait, self._group
+        status = Status(self._rank, pid=os.getpid(), call=self.call, trial=self.trial, step=self.step, phase=self.phase)
+        status.quiet, status.left = self.clock - self.progressed, self.left
+        if wait:
+            status.op, status.group, status.ops, status.collectives = wait.op, wait.group, wait.ops, wait.collectives
+        else:
+            status.group, status.ops = group.name, group.ops
+        if with_stack and status.quiet > 0.5:
+            frames = stacks.of_frame(c10d.frame_of(self.thread))
+            status.stack = stacks.describe(frames)
+            if not wait and (foreign := stacks.collective_in(frames)):
+                status.foreign, status.collectives = foreign, group.collectives_started()
+        return status

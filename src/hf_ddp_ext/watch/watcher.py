@@ -1,0 +1,362 @@
+"""Two background threads for each rank.
+
+One talks to the store: heartbeats, alarms, and reading the others' statuses when this rank has waited too long.
+It can block for good when the store's host freezes, so the other, which keeps the clock, never touches the store.
+"""
+
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+import psutil
+from torch.distributed import DistError
+
+from hf_ddp_ext.cluster import network, torchrun
+from hf_ddp_ext.log import logger
+from hf_ddp_ext.sync import c10d
+from hf_ddp_ext.sync.group import Group
+from hf_ddp_ext.sync.store import Store
+from hf_ddp_ext.watch import verdict
+from hf_ddp_ext.watch.neighbours import MEMORY, Blackbox, Neighbour
+from hf_ddp_ext.watch.position import Position
+from hf_ddp_ext.watch.report import Report
+from hf_ddp_ext.watch.status import Status
+
+TICK_S = 0.2
+BEAT_S = 1.0
+WARN_AFTER_S = 60.0
+_WARN_EVERY_S = 600.0
+# How long the training thread gets to notice a peer's failure by itself, before its connections are cut.
+_GRACE_S = {"gloo": 0.2}
+_ABORT_GRACE_S = 10.0
+_ABORT_LIMIT_S = 15.0
+
+
+class Watcher:
+    def __init__(self, store: Store, rank: int, size: int, group: Group, position: Position, box: Blackbox) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._group, self._position, self._box = group, position, box
+        self.hang_timeout = 0.0
+        self.output_dir: str | None = None
+        self.failure: tuple[str, Report] | None = None
+        """The first failure in the group of that name."""
+        self.preemptions = 0
+        self.socket_error: str | None = None
+        """Set while the training thread looks for the cause of a communication error."""
+        self.ending = False
+
+        self._neighbours: dict[int, Neighbour] = {}
+        self._seen: dict[int, tuple[int, float]] = {}
+        self._store_host = Status(0, host="the master's host", phase="an unknown place")
+        self._store_error = False
+        self._last_contact = self._beat_at = self._warned_at = 0.0
+        self._failed_at = self._aborting_since = 0.0
+        self._beats = 0
+        self._alarms: tuple[int, str] = (0, "")
+        self._turn: tuple[Any, float] = (None, 0.0)
+        self._memory: dict[str, int] = {}
+        self._launcher = psutil.Process(os.getppid()) if torchrun.is_elastic(os.environ) else None
+        self._last_words: Callable[[Store], None] | None = None
+        self._quiet, self._stopped = threading.Event(), threading.Event()
+        self._end_once = threading.Lock()
+        self._measure()
+        self._talker = threading.Thread(target=self._talk, name="hf_ddp_ext-heartbeat", daemon=True)
+        self._keeper = threading.Thread(target=self._keep_time, name="hf_ddp_ext-watchdog", daemon=True)
+        self._talker.start()
+        self._keeper.start()
+
+    def stop(self, last_words: Callable[[Store], None] | None = None) -> None:
+        self._last_words = last_words
+        self._quiet.set()
+        self._talker.join(10)
+        self._stopped.set()
+        self._keeper.join()
+
+    # The thread that talks to the store.
+
+    def _talk(self) -> None:
+        try:
+            store = self._store.reconnect()
+            board = store.under(f"machine/{network.machine()}")
+            board.set(str(board.add("count")), self._box.card(self._rank))
+            while True:
+                self._listen(store)
+                if not self._beats or self._position.clock - self._beat_at >= BEAT_S:
+                    self._meet_neighbours(board)
+                    self._beat(store)
+                    self._judge(store)
+                self._last_contact = self._position.clock
+                if self._quiet.wait(TICK_S):
+                    break
+            self._beat(store)
+            if self._last_words:
+                self._last_words(store)
+        except (DistError, _StoreClosing):
+            self._store_error = True
+
+    def _beat(self, store: Store) -> None:
+        self._beats += 1
+        self._beat_at = self._position.clock
+        store.set(f"status/{self._rank}", asdict(replace(self._position.status(), beat=self._beats, **self._memory)))
+        if self._rank and (known := store.peek("status/0")):
+            self._store_host = Status(**known)
+
+    def _meet_neighbours(self, board: Store) -> None:
+        for index in range(len(self._neighbours) + 1, board.add("count", 0) + 1):
+            if not (card := board.peek(str(index))):
+                break
+            self._neighbours = self._neighbours | {card["rank"]: Neighbour(**card)}
+
+    def _listen(self, store: Store) -> None:
+        """One counter says whether there is any news, so a quiet job costs one small request a tick."""
+        name = self._group.name
+        alarms = (store.add("alarms", 0), name)
+        if alarms != self._alarms and alarms[0]:
+            if fatal := store.peek("fatal"):
+                self._follow(Report(**fatal), store)
+            if failure := store.peek(f"{name}/failure"):
+                if self.failure is None or self.failure[0] != name:
+                    self._failed_at = self._position.clock
+                self.failure = (name, Report(**failure))
+            self.preemptions = max(self.preemptions, store.peek("preempted") or 0)
+            if self._rank and store.peek("closing"):
+                self._beat(store)
+                store.add("closed")
+                raise _StoreClosing
+        self._alarms = alarms
+
+    def announce_preemption(self, number: int) -> None:
+        """From a signal handler, which may have interrupted a call to the store."""
+
+        def announce() -> None:
+            with suppress(DistError):
+                self._store.set("preempted", number)
+                self._store.add("alarms")
+
+        self.preemptions = number
+        threading.Thread(target=announce, name="hf_ddp_ext-preempted", daemon=True).start()
+
+    def _judge(self, store: Store) -> None:
+        wait, me = self._position.wait, self._position.status()
+        waiting = wait or (me.foreign and me.call) or self.socket_error
+        if not waiting or (me.quiet < BEAT_S and not self.socket_error):
+            self._seen.clear()
+            return
+        if not self.socket_error and not self._my_turn(store, me):
+            return
+        ranks = wait.ranks if wait else self._group.members
+        others = [self._read(rank, store.peek(f"status/{rank}")) for rank in ranks if rank != self._rank]
+        if self._position.wait is not wait or self._position.clock - self._position.progressed < me.quiet:
+            return  # it ended while we were reading
+        failure = self.failure[1] if self.failure and self.failure[0] == me.group else None
+        if failure is None and (report := verdict.certain(me, others)):
+            self._end(report, store)
+        if self.socket_error and "imed out" not in self.socket_error:
+            if silent := [other for other in others if other.silent > verdict.SILENT_AFTER_S]:
+                self._end(verdict.departure(silent[0], me), store)
+            return
+        stall = verdict.stall(me, others, patient=bool(wait and wait.patient))
+        if stall is None:
+            return
+        stuck = failure is not None and any(other.foreign for other in others) and stall.seconds > 30
+        if failure:
+            stall.report.details.insert(0, f"First cause: {failure.cause}")
+        if stuck or self.socket_error or (stall.can_end_job and 0 < self.hang_timeout <= stall.seconds):
+            self._end(stall.report, store)
+        elif stall.can_end_job or not self.preemptions:
+            self._warn(stall.report, stall.seconds, stall.can_end_job)
+
+    def _my_turn(self, store: Store, me: Status) -> bool:
+        """One waiting rank of each group reads all statuses, and another takes over if it stops doing so."""
+        key, now = f"judge/{me.group.rsplit('.', 1)[0]}/{me.op is None}", self._position.clock
+        holder = store.peek(key)
+        if holder != self._turn[0]:
+            self._turn = (holder, now)
+        if holder and holder[0] != self._rank and now - self._turn[1] < 2 * BEAT_S:
+            return False
+        store.set(key, [self._rank, self._beats])
+        return True
+
+    def _read(self, rank: int, published: dict[str, Any] | None) -> Status:
+        status = Status(**published) if published else Status(rank, host="an unknown host")
+        beat, since = self._seen.get(rank, (-1, 0.0))
+        if beat != status.beat:
+            since = self._position.clock
+            self._seen[rank] = (status.beat, since)
+        status.silent = self._position.clock - since
+        return self._refine(status)
+
+    def _refine(self, status: Status) -> Status:
+        """Add what only this machine knows: the state of the process, and its position to the last moment."""
+        if neighbour := self._neighbours.get(status.rank):
+            status.process = neighbour.state()
+            if status.process != "alive" or status.silent > verdict.SILENT_AFTER_S:
+                latest = neighbour.read()
+                latest.pop("thread", None)
+                status = replace(status, **(latest or {"left": True}))
+        return status
+
+    # The thread that keeps time.
+
+    def _keep_time(self) -> None:
+        before = time.monotonic()
+        while not self._stopped.wait(TICK_S / 2):
+            now = time.monotonic()
+            self._position.clock += min(now - before, 1.0)
+            if int(now * 2) != int(before * 2):
+                self._measure()
+            before = now
+            if not self._quiet.is_set():
+                self._free_training_thread()
+                self._look_around()
+
+    def _measure(self) -> None:
+        with suppress(psutil.Error, OSError):
+            free = psutil.virtual_memory().available
+            self._memory = {"memory": psutil.Process().memory_info().rss, "host_memory_free": free}
+            self._box.write(MEMORY, self._memory)
+
+    def _free_training_thread(self) -> None:
+        """Our own waits end by themselves when a peer fails. Other code's collectives need their connections cut."""
+        if self.failure is None or self._position.call is None:
+            return
+        (name, failure), now = self.failure, self._position.clock
+        if self._aborting_since and now - self._aborting_since > _ABORT_LIMIT_S:
+            failure.details.append(f"The {self._group.backend} communicator could not be aborted.")
+            self._end(failure, None)
+        pending = name == self._group.name and not self._group.needs_recovery and not self._aborting_since
+        if pending and now - self._failed_at >= _GRACE_S.get(self._group.backend, _ABORT_GRACE_S):
+            self._aborting_since = self._failed_at = now
+            threading.Thread(target=self._sever, args=[name], name="hf_ddp_ext-abort", daemon=True).start()
+
+    def _sever(self, name: str) -> None:
+        self._group.sever(name)  # if this raises or never returns, the limit above ends the job
+        self._aborting_since = 0.0
+
+    def _look_around(self) -> None:
+        me = self._position.status(with_stack=False)
+        if me.call is None and me.op is None:
+            return
+        for rank, neighbour in self._neighbours.items():
+            if neighbour.state() == "gone" and (other := self._refine(Status(rank))).call and not other.left:
+                self._end_soon(verdict.departure(other, me))
+        if self._launcher and not self._launcher.is_running():
+            cause = f"The launcher of {me.who} (process {self._launcher.pid}) is gone."
+            self._end(Report.about(me, "vanished", cause, "Start the job again, and resume from its checkpoint."), None)
+
+        out_of_touch = self._position.clock - self._last_contact
+        if not (self._store_error or out_of_touch > verdict.SILENT_AFTER_S):
+            return
+        me = self._position.status()
+        if not (me.op or me.foreign or self.socket_error):
+            return
+        host = self._refine(replace(self._store_host, silent=out_of_touch, op=None))
+        seconds = min(out_of_touch, me.quiet)
+        if host.left or host.process == "gone":
+            if seconds > BEAT_S or self.socket_error:
+                self._end(verdict.departure(host, me), None)
+            return
+        report = verdict.lost_store(me, host, out_of_touch)
+        if host.process == "stopped" and (stall := verdict.stall(me, [host], patient=False)):
+            report = stall.report
+        if (self.socket_error and seconds > BEAT_S) or 0 < self.hang_timeout <= seconds:
+            self._end(report, None)
+        self._warn(report, seconds, True)
+
+    def _end_soon(self, report: Report) -> None:
+        """End through the store, so that there is one report, or without it if it has gone too."""
+        helper = threading.Thread(target=self._end, args=[report, self._store], daemon=True)
+        if not self._store_error:
+            helper.start()
+            helper.join(5)
+        self._end(report, None, force=True)
+
+    # Either thread.
+
+    def _warn(self, report: Report, seconds: float, can_end_job: bool) -> None:
+        now = self._position.clock
+        after = 10.0 if self.preemptions else WARN_AFTER_S
+        if seconds >= after and (not self._warned_at or now - self._warned_at > min(seconds, _WARN_EVERY_S)):
+            self._warned_at = now
+            self._add_frozen_stacks(report, wake=False)
+            limit = f" The job ends at {self.hang_timeout:g} s." if can_end_job and self.hang_timeout else ""
+            logger.warning(f"Still waiting.{limit}\n{report.body()}")
+
+    def _add_frozen_stacks(self, report: Report, wake: bool) -> None:
+        for rank in report.frozen[:4]:
+            if rank in self._neighbours and (stack := self._neighbours[rank].stack(wake)):
+                if report.frozen == [report.rank]:
+                    report.details = [line for line in report.details if line.startswith("First cause")]
+                report.details += [f"Rank {rank} is frozen at:", *(f"  {line}" for line in stack)]
+
+    def _end(self, report: Report, store: Store | None, force: bool = False) -> None:
+        """End the whole job with this report, unless another rank's came first. Does not return."""
+        self.ending = True
+        self._end_once.acquire(timeout=1 if force else 10)
+        report.reporter = self._rank
+        if store is None:
+            # Without the store, one rank speaks for each machine.
+            able = [rank for rank, each in self._neighbours.items() if each.state() == "alive"]
+            report.reporter = min({*able, self._rank} - {*report.frozen}, default=self._rank)
+        if report.reporter == self._rank:
+            self._add_frozen_stacks(report, wake=True)
+        if store is not None:
+            with suppress(DistError):
+                report = Report(**store.claim("fatal", asdict(report)))
+                store.add("alarms")
+        self._exit(report, store)
+
+    def _follow(self, report: Report, store: Store) -> None:
+        if self._position.call is None and self._position.wait is None and report.kind == "exception":
+            self.failure = (self._group.name, report)  # work that needs no peer, such as saving, may finish
+            return
+        self.ending = True
+        self._end_once.acquire(timeout=10)
+        self._exit(report, store)
+
+    def _exit(self, report: Report, store: Store | None) -> None:
+        first = report.reporter == self._rank
+        report.write(self.output_dir, first)
+        if first:
+            # Printed last, after the others' pointers. They wait for it, or the launcher would end this rank first.
+            deadline = time.monotonic() + (1.0 if store else 0.3)
+            expected = self._size - 1 - max(len(report.frozen), report.kind in ("exit", "vanished"))
+            with suppress(DistError):
+                while time.monotonic() < deadline and not (store and store.add("pointed", 0) >= expected):
+                    time.sleep(0.02)
+            report.show()
+        else:
+            logger.error(f"Rank {self._rank}: {report.pointer()}")
+        for rank, neighbour in self._neighbours.items():
+            if rank in report.frozen or neighbour.state() == "gone":
+                neighbour.end()
+        for child in multiprocessing.active_children():
+            child.kill()
+        self._position.left = True
+        self._box.remove()
+        if store is None:
+            time.sleep(0.3 if first else 1.5)
+        else:
+            with suppress(DistError):
+                say_goodbye(store, first)
+        c10d.exit_now(1)
+
+
+def say_goodbye(store: Store, first: bool) -> None:
+    if first:
+        store.set("shown", True)
+        time.sleep(2 * TICK_S)
+        return
+    store.add("pointed")
+    deadline = time.monotonic() + 3
+    while not store.peek("shown") and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+class _StoreClosing(Exception):
+    """Rank 0 is exiting in order, and the store with it."""
