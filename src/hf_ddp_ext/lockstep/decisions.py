@@ -83,6 +83,11 @@ class Decisions:
                 self.agree()
         if self._preempted:
             self._save_and_leave(lambda: original(*args, **kwargs))
+        if self.epoch_has_ended and self._job.group.size > 1:
+            # What has not been logged goes into the training loss, which Trainer takes from this rank alone.
+            unlogged = args[0] if args else kwargs["tr_loss"]
+            losses = self._job.group.exchange("the training loss", unlogged.item())
+            unlogged.fill_(sum(losses) / len(losses))
 
     def _first_log(self) -> Callable[..., Any]:
         """Only Trainer's own call is known to happen on all ranks. Users also call `log` on one."""

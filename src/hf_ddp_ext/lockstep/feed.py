@@ -156,12 +156,15 @@ class Feed:
         self.steps_done = skip
         if self._indexed and self._own_length is not None:
             # Asking for more than there is would move a sampler's generator, which stock does not do.
-            loader = loaders.skipping(self._trainer, source.loader, count) if count else source.loader
-            self._iterator = islice(loader, max(0, self._own_length - count))
+            if count and not loaders.generators_of(source.loader):
+                rest = loaders.skipping(self._trainer, source.loader, count)
+                self._iterator = islice(rest, max(0, self._own_length - count))
+                return
+            self._iterator = islice(source.loader, self._own_length)
         else:
             self._iterator = source.open()
-            ticking = (self._job.progress() for _ in self._iterator)
-            deque(islice(ticking, count * (source.ranks if source.dispatched else 1)), maxlen=0)
+        ticking = (self._job.progress() for _ in self._iterator)
+        deque(islice(ticking, count * (source.ranks if source.dispatched else 1)), maxlen=0)
 
     def _open_resumed(self, mark: Bookmark, restore: Callable[[], None]) -> None:
         generators = loaders.generators_of(self.source.loader)

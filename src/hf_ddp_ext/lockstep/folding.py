@@ -16,14 +16,15 @@ _PADDING_COLLATORS = (
 )
 
 
-def keep_global_batch(trainer: Any, hooks: Hooks, while_building: Hooks) -> tuple[int, int | None]:
+def keep_global_batch(trainer: Any, hooks: Hooks, while_building: Hooks) -> tuple[int | None, int | None]:
     """Raise the batch size and the accumulation steps by the number of ranks that each rank stands in for.
 
     Returns how many ranks' batches each rank must still take in turn, and the batch size from before any merging.
+    Each is None where it does not apply.
     """
     args, fold = trainer.args, session.of(trainer).fold
     if fold == 1 or args.accelerator_config.split_batches:  # the batch size is then already the global one
-        return 1, None
+        return None, None
     size, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
     merged = 1
     if _can_merge(trainer):

@@ -80,7 +80,7 @@ def is_presharded(trainer: Any) -> bool:
     return bool(named) or loaders.is_split_by_node(dataset) or type(dataset).__module__.startswith("ray.data")
 
 
-def for_training(trainer: Any, loader: Any, group: Group, fold: int) -> Source:
+def for_training(trainer: Any, loader: Any, group: Group, fold: int | None) -> Source:
     sharing = loaders.sharing(loader)
     if (shard := ray_shard(loader, trainer.args.train_batch_size)) is not None:
         loader, sharing = shard, Sharing.OWN
@@ -95,7 +95,7 @@ def for_training(trainer: Any, loader: Any, group: Group, fold: int) -> Source:
         if sampler := loaders.seeded_sampler(loader):
             # Ranks may be seeded differently on purpose, but must cut one and the same order into parts.
             sampler.initial_seed = group.share("the order of the data", sampler.initial_seed)
-        if fold > 1:
+        if fold is not None:
             even = trainer.accelerator.even_batches
             folded = loaders.Folded(loaders.batch_sampler_of(loader), group.rank, group.size, fold, even)
             loader = loaders.rebuild(loader, batch_sampler=folded)

@@ -39,7 +39,7 @@ class Training:
         self._feed: Feed | None = None
         self._checkpoint: str | None = None
         self._resumed_step: int | None = None
-        self._restored = self._loaded_best = False
+        self._restored = self._loaded_best = self._finished = False
         self._owed: list[str] = []
         self._epochs = 0
         self._merged_from: int | None = None
@@ -142,7 +142,8 @@ class Training:
             plan = inside.open_ended(plan, accumulation)
             self._feed.handle.length = inside.ENDLESS_STEPS * accumulation
         finished = (self._resumed_step or 0) >= self._feed.total_steps(plan[-1]) or "should_training_stop" in self._owed
-        return (0, *plan[1:]) if self._checkpoint and finished else plan
+        self._finished = bool(self._checkpoint) and finished
+        return (0, *plan[1:]) if self._finished else plan
 
     def _batches(self, original: Any, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Any], None]:
         assert self._feed
@@ -166,7 +167,10 @@ class Training:
                 control = original(event, args, state, control, **kw)
         else:
             control = original(event, args, state, control, **kw)
-        if event == "on_substep_end":
+        if event == "on_train_begin" and self._finished:
+            self._restore()  # no epoch will run, and so ask for it
+            control = self._trainer.control
+        elif event == "on_substep_end":
             self._decisions.hold_stops(control)
         position.mark(_PHASE_AFTER.get(event, phase if event in ("on_log", "on_evaluate", "on_save") else "training"))
         return control
@@ -228,10 +232,6 @@ class Training:
 
     def _end(self, state: Any) -> None:
         trainer, group = self._trainer, self._job.group
-        if self._owed:  # the checkpoint was of the last step, so no epoch ran
-            self._restore()
-            if trainer.args.load_best_model_at_end and state.best_model_checkpoint:
-                getattr(trainer, contract.LOAD_BEST)()
         if trainer.args.load_best_model_at_end and not inside.why_not_plain(trainer):
             best = group.share("the best checkpoint", self._loaded_best and state.best_model_checkpoint)
             if best:

@@ -50,7 +50,10 @@ def copy_in_memory(
     name: str, directions: Sequence[Any], trials: list[FrozenTrial], attrs: dict[str, Any]
 ) -> optuna.Study:
     storage = optuna.storages.InMemoryStorage()
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)  # or every rank announces a new study
     study_id = storage.create_new_study(directions, name)
+    optuna.logging.set_verbosity(verbosity)
     for trial in trials:
         storage.create_new_trial(study_id, trial)
     for key, value in attrs.items():

@@ -120,8 +120,9 @@ class Join:
 
     def _is_elsewhere(self, raw: Any) -> bool:
         token = uuid.uuid4().hex
-        Store(self._server, self.prefix).set("join/server", token)
-        return bool(Store(raw, self.prefix).peek("join/server") != token)
+        # Not `set`, which returns before the server has the value, and so could lose the race to another connection.
+        Store(self._server, self.prefix).claim(f"join/server/{token}", True)
+        return not Store(raw, self.prefix).peek(f"join/server/{token}")
 
     def _describe_master(self, why: str | None) -> str:
         return (

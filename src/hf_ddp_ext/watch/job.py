@@ -19,7 +19,7 @@ from hf_ddp_ext.watch.neighbours import Blackbox
 from hf_ddp_ext.watch.position import Position, Wait
 from hf_ddp_ext.watch.report import RankFailure, Report
 from hf_ddp_ext.watch.signals import Preempted, on_sigterm
-from hf_ddp_ext.watch.watcher import TICK_S, Watcher, say_goodbye
+from hf_ddp_ext.watch.watcher import TICK_S, Watcher
 
 # After an exception that ends a call, how long a rank waits for the others before it raises without them.
 _RECOVERY_PATIENCE_S = 3.0
@@ -65,7 +65,7 @@ class Job:
     def configure(self, output_dir: str | None, hang_timeout: float) -> None:
         self._output_dir = output_dir
         if self._watcher:
-            self._watcher.output_dir, self._watcher.hang_timeout = output_dir, hang_timeout
+            self._watcher.ending.output_dir, self._watcher.hang_timeout = output_dir, hang_timeout
 
     @contextmanager
     def call(self, name: str) -> Iterator[None]:
@@ -84,6 +84,8 @@ class Job:
                     if self.group.needs_recovery:
                         self.group.recover()
                     self.group.meet(name)
+                    if self._watcher:
+                        self._watcher.take_stock()
                     yield
                 except Preempted:
                     self._signalled = False
@@ -174,7 +176,7 @@ class Job:
 
     def check(self) -> None:
         if watcher := self._watcher:
-            while watcher.ending:
+            while watcher.ending.has_begun:
                 time.sleep(1)  # the watcher is printing the report, and will end the process
             if (failure := watcher.failure) and failure[0] == self.group.name:
                 raise RankFailure.of(failure[1])
@@ -205,20 +207,13 @@ class Job:
             self.check()
         self.position.left = report is None
         self.position.mark(self.position.phase)
-        self._watcher.stop(lambda store: self._last_words(store, report))
+        if report is not None:
+            self._watcher.ending.at_exit(report, self._watcher.working_store)
+        self._watcher.stop(self._last_words)
         self._box.close()
         self.group.close()
 
-    def _last_words(self, store: Store, report: Report | None) -> None:
-        if report is not None:
-            report = Report(**store.claim("fatal", asdict(report)))
-            store.add("alarms")
-            first = report.reporter == self.rank
-            report.write(self._output_dir, first)
-            if first:
-                self._wait_for_count(store, "pointed", 1.5)
-                report.show()
-            say_goodbye(store, first)
+    def _last_words(self, store: Store) -> None:
         if self.rank:
             store.add("closed")
         elif not torchrun.agent_hosts_store(os.environ):

@@ -13,6 +13,8 @@ from typing import Any
 
 import psutil
 
+from hf_ddp_ext.cluster import network
+from hf_ddp_ext.sync.store import Store
 from hf_ddp_ext.watch import stacks
 
 # faulthandler answers this in C, so it works while the GIL is held. Only Linux has signals that nobody else uses.
@@ -36,10 +38,6 @@ class Blackbox:
         with suppress(ValueError):  # closed
             self._map[slot * _SLOT : (slot + 1) * _SLOT] = json.dumps(values).encode()[:_SLOT].ljust(_SLOT)
 
-    def card(self, rank: int) -> dict[str, Any]:
-        """What a neighbour needs to find this rank."""
-        return {"rank": rank, "pid": os.getpid(), "path": self.path}
-
     def close(self) -> None:
         if _DUMP_SIGNAL:
             faulthandler.unregister(_DUMP_SIGNAL)
@@ -53,8 +51,8 @@ class Blackbox:
 
 
 class Neighbour:
-    def __init__(self, rank: int, pid: int, path: str) -> None:
-        self.rank, self.pid, self._path = rank, pid, Path(path)
+    def __init__(self, pid: int, path: str) -> None:
+        self.path = Path(path)
         try:
             self._process: psutil.Process | None = psutil.Process(pid)  # guards against a reused id
         except psutil.Error:
@@ -77,7 +75,7 @@ class Neighbour:
         """Fields of its Status, and its training thread. Empty once it has exited in order."""
         values: dict[str, Any] = {}
         with suppress(OSError):
-            data = self._path.read_bytes()
+            data = self.path.read_bytes()
             for slot in (POSITION, MEMORY):
                 with suppress(ValueError):  # caught in the middle of a write
                     values.update(json.loads(data[slot * _SLOT : (slot + 1) * _SLOT]))
@@ -89,17 +87,17 @@ class Neighbour:
         if not _DUMP_SIGNAL or self._process is None or (stopped and not wake):
             return []
         with suppress(psutil.Error, OSError):
-            before = self._path.stat().st_size
+            before = self.path.stat().st_size
             self._process.send_signal(_DUMP_SIGNAL)
             if stopped:
                 self._process.resume()
             deadline = time.monotonic() + 1
-            while self._path.stat().st_size == before and time.monotonic() < deadline:
+            while self.path.stat().st_size == before and time.monotonic() < deadline:
                 time.sleep(0.005)
             time.sleep(0.05)
             if stopped:
                 self._process.suspend()
-            dump = self._path.read_bytes()[before:].decode(errors="replace")
+            dump = self.path.read_bytes()[before:].decode(errors="replace")
             return stacks.describe(stacks.of_dump(dump, self.read().get("thread", 0)))
         return []
 
@@ -109,4 +107,36 @@ class Neighbour:
             if self._process:
                 self._process.kill()
         with suppress(OSError):
-            self._path.unlink()
+            self.path.unlink()
+
+
+class Neighbourhood:
+    """The job's ranks on this machine, this one included."""
+
+    def __init__(self, store: Store, rank: int, box: Blackbox) -> None:
+        self._board = f"machine/{network.machine()}"
+        self.by_rank: dict[int, Neighbour] = {}
+        board = store.under(self._board)
+        board.set(str(board.add("count")), [rank, os.getpid(), box.path])
+        self.refresh(store)
+
+    def refresh(self, store: Store) -> None:
+        board, known = store.under(self._board), dict(self.by_rank)
+        for index in range(len(known) + 1, board.add("count", 0) + 1):
+            if not (card := board.peek(str(index))):
+                break
+            known[card[0]] = Neighbour(*card[1:])
+        self.by_rank = max(known, self.by_rank, key=len)
+
+    def claim(self, value: dict[str, Any]) -> dict[str, Any]:
+        """The first value that any rank of this machine gave. It needs no store."""
+        if not self.by_rank:
+            return value
+        path = Path(f"{next(iter(self.by_rank.values())).path}.first")
+        with suppress(OSError), path.open("x", encoding="utf-8") as file:
+            json.dump(value, file)
+        for _ in range(20):
+            with suppress(OSError, ValueError):  # the winner may still be writing
+                return dict(json.loads(path.read_text(encoding="utf-8")))
+            time.sleep(0.05)
+        return value

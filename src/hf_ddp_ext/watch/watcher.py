@@ -4,7 +4,6 @@ One talks to the store: heartbeats, alarms, and reading the others' statuses whe
 It can block for good when the store's host freezes, so the other, which keeps the clock, never touches the store.
 """
 
-import multiprocessing
 import os
 import threading
 import time
@@ -16,13 +15,13 @@ from typing import Any
 import psutil
 from torch.distributed import DistError
 
-from hf_ddp_ext.cluster import network, torchrun
+from hf_ddp_ext.cluster import torchrun
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.sync import c10d
 from hf_ddp_ext.sync.group import Group
 from hf_ddp_ext.sync.store import Store
 from hf_ddp_ext.watch import verdict
-from hf_ddp_ext.watch.neighbours import MEMORY, Blackbox, Neighbour
+from hf_ddp_ext.watch.ending import Ending
+from hf_ddp_ext.watch.neighbours import MEMORY, Blackbox, Neighbourhood
 from hf_ddp_ext.watch.position import Position
 from hf_ddp_ext.watch.report import Report
 from hf_ddp_ext.watch.status import Status
@@ -42,15 +41,14 @@ class Watcher:
         self._store, self._rank, self._size = store, rank, size
         self._group, self._position, self._box = group, position, box
         self.hang_timeout = 0.0
-        self.output_dir: str | None = None
         self.failure: tuple[str, Report] | None = None
         """The first failure in the group of that name."""
         self.preemptions = 0
         self.socket_error: str | None = None
         """Set while the training thread looks for the cause of a communication error."""
-        self.ending = False
+        self._neighbours = Neighbourhood(store, rank, box)
+        self.ending = Ending(rank, size, self._neighbours)
 
-        self._neighbours: dict[int, Neighbour] = {}
         self._seen: dict[int, tuple[int, float]] = {}
         self._store_host = Status(0, host="the master's host", phase="an unknown place")
         self._store_error = False
@@ -63,12 +61,21 @@ class Watcher:
         self._launcher = psutil.Process(os.getppid()) if torchrun.is_elastic(os.environ) else None
         self._last_words: Callable[[Store], None] | None = None
         self._quiet, self._stopped = threading.Event(), threading.Event()
-        self._end_once = threading.Lock()
         self._measure()
+        self._beat(store)
         self._talker = threading.Thread(target=self._talk, name="hf_ddp_ext-heartbeat", daemon=True)
         self._keeper = threading.Thread(target=self._keep_time, name="hf_ddp_ext-watchdog", daemon=True)
         self._talker.start()
         self._keeper.start()
+
+    @property
+    def working_store(self) -> Store | None:
+        return None if self._store_error else self._store
+
+    def take_stock(self) -> None:
+        """When all ranks have met: learn what a report would need if the store were to go the next moment."""
+        self._neighbours.refresh(self._store)
+        self._note_store_host(self._store)
 
     def stop(self, last_words: Callable[[Store], None] | None = None) -> None:
         self._last_words = last_words
@@ -82,12 +89,10 @@ class Watcher:
     def _talk(self) -> None:
         try:
             store = self._store.reconnect()
-            board = store.under(f"machine/{network.machine()}")
-            board.set(str(board.add("count")), self._box.card(self._rank))
             while True:
                 self._listen(store)
-                if not self._beats or self._position.clock - self._beat_at >= BEAT_S:
-                    self._meet_neighbours(board)
+                if self._position.clock - self._beat_at >= BEAT_S:
+                    self._neighbours.refresh(store)
                     self._beat(store)
                     self._judge(store)
                 self._last_contact = self._position.clock
@@ -103,14 +108,11 @@ class Watcher:
         self._beats += 1
         self._beat_at = self._position.clock
         store.set(f"status/{self._rank}", asdict(replace(self._position.status(), beat=self._beats, **self._memory)))
-        if self._rank and (known := store.peek("status/0")):
-            self._store_host = Status(**known)
+        self._note_store_host(store)
 
-    def _meet_neighbours(self, board: Store) -> None:
-        for index in range(len(self._neighbours) + 1, board.add("count", 0) + 1):
-            if not (card := board.peek(str(index))):
-                break
-            self._neighbours = self._neighbours | {card["rank"]: Neighbour(**card)}
+    def _note_store_host(self, store: Store) -> None:
+        if known := store.peek("status/0"):
+            self._store_host = Status(**known)
 
     def _listen(self, store: Store) -> None:
         """One counter says whether there is any news, so a quiet job costs one small request a tick."""
@@ -129,6 +131,12 @@ class Watcher:
                 store.add("closed")
                 raise _StoreClosing
         self._alarms = alarms
+
+    def _follow(self, report: Report, store: Store) -> None:
+        if self._position.call is None and self._position.wait is None and report.kind == "exception":
+            self.failure = (self._group.name, report)  # work that needs no peer, such as saving, may finish
+        else:
+            self.ending.follow(report, store)
 
     def announce_preemption(self, number: int) -> None:
         """From a signal handler, which may have interrupted a call to the store."""
@@ -155,10 +163,10 @@ class Watcher:
             return  # it ended while we were reading
         failure = self.failure[1] if self.failure and self.failure[0] == me.group else None
         if failure is None and (report := verdict.certain(me, others)):
-            self._end(report, store)
+            self.ending.end(report, store)
         if self.socket_error and "imed out" not in self.socket_error:
             if silent := [other for other in others if other.silent > verdict.SILENT_AFTER_S]:
-                self._end(verdict.departure(silent[0], me), store)
+                self.ending.end(verdict.departure(silent[0], me), store)
             return
         stall = verdict.stall(me, others, patient=bool(wait and wait.patient))
         if stall is None:
@@ -167,7 +175,7 @@ class Watcher:
         if failure:
             stall.report.details.insert(0, f"First cause: {failure.cause}")
         if stuck or self.socket_error or (stall.can_end_job and 0 < self.hang_timeout <= stall.seconds):
-            self._end(stall.report, store)
+            self.ending.end(stall.report, store)
         elif stall.can_end_job or not self.preemptions:
             self._warn(stall.report, stall.seconds, stall.can_end_job)
 
@@ -193,12 +201,12 @@ class Watcher:
 
     def _refine(self, status: Status) -> Status:
         """Add what only this machine knows: the state of the process, and its position to the last moment."""
-        if neighbour := self._neighbours.get(status.rank):
+        if neighbour := self._neighbours.by_rank.get(status.rank):
             status.process = neighbour.state()
             if status.process != "alive" or status.silent > verdict.SILENT_AFTER_S:
                 latest = neighbour.read()
                 latest.pop("thread", None)
-                status = replace(status, **(latest or {"left": True}))
+                status = replace(status, **latest)
         return status
 
     # The thread that keeps time.
@@ -228,7 +236,7 @@ class Watcher:
         (name, failure), now = self.failure, self._position.clock
         if self._aborting_since and now - self._aborting_since > _ABORT_LIMIT_S:
             failure.details.append(f"The {self._group.backend} communicator could not be aborted.")
-            self._end(failure, None)
+            self.ending.end(failure, None)
         pending = name == self._group.name and not self._group.needs_recovery and not self._aborting_since
         if pending and now - self._failed_at >= _GRACE_S.get(self._group.backend, _ABORT_GRACE_S):
             self._aborting_since = self._failed_at = now
@@ -242,12 +250,14 @@ class Watcher:
         me = self._position.status(with_stack=False)
         if me.call is None and me.op is None:
             return
-        for rank, neighbour in self._neighbours.items():
+        for rank, neighbour in self._neighbours.by_rank.items():
             if neighbour.state() == "gone" and (other := self._refine(Status(rank))).call and not other.left:
-                self._end_soon(verdict.departure(other, me))
+                self.ending.end(verdict.departure(other, me), self.working_store)
         if self._launcher and not self._launcher.is_running():
             cause = f"The launcher of {me.who} (process {self._launcher.pid}) is gone."
-            self._end(Report.about(me, "vanished", cause, "Start the job again, and resume from its checkpoint."), None)
+            self.ending.end(
+                Report.about(me, "vanished", cause, "Start the job again, and resume from its checkpoint."), None
+            )
 
         out_of_touch = self._position.clock - self._last_contact
         if not (self._store_error or out_of_touch > verdict.SILENT_AFTER_S):
@@ -259,22 +269,14 @@ class Watcher:
         seconds = min(out_of_touch, me.quiet)
         if host.left or host.process == "gone":
             if seconds > BEAT_S or self.socket_error:
-                self._end(verdict.departure(host, me), None)
+                self.ending.end(verdict.departure(host, me), None)
             return
         report = verdict.lost_store(me, host, out_of_touch)
         if host.process == "stopped" and (stall := verdict.stall(me, [host], patient=False)):
             report = stall.report
         if (self.socket_error and seconds > BEAT_S) or 0 < self.hang_timeout <= seconds:
-            self._end(report, None)
+            self.ending.end(report, None)
         self._warn(report, seconds, True)
-
-    def _end_soon(self, report: Report) -> None:
-        """End through the store, so that there is one report, or without it if it has gone too."""
-        helper = threading.Thread(target=self._end, args=[report, self._store], daemon=True)
-        if not self._store_error:
-            helper.start()
-            helper.join(5)
-        self._end(report, None, force=True)
 
     # Either thread.
 
@@ -283,79 +285,9 @@ class Watcher:
         after = 10.0 if self.preemptions else WARN_AFTER_S
         if seconds >= after and (not self._warned_at or now - self._warned_at > min(seconds, _WARN_EVERY_S)):
             self._warned_at = now
-            self._add_frozen_stacks(report, wake=False)
+            self.ending.add_frozen_stacks(report, wake=False)
             limit = f" The job ends at {self.hang_timeout:g} s." if can_end_job and self.hang_timeout else ""
             logger.warning(f"Still waiting.{limit}\n{report.body()}")
-
-    def _add_frozen_stacks(self, report: Report, wake: bool) -> None:
-        for rank in report.frozen[:4]:
-            if rank in self._neighbours and (stack := self._neighbours[rank].stack(wake)):
-                if report.frozen == [report.rank]:
-                    report.details = [line for line in report.details if line.startswith("First cause")]
-                report.details += [f"Rank {rank} is frozen at:", *(f"  {line}" for line in stack)]
-
-    def _end(self, report: Report, store: Store | None, force: bool = False) -> None:
-        """End the whole job with this report, unless another rank's came first. Does not return."""
-        self.ending = True
-        self._end_once.acquire(timeout=1 if force else 10)
-        report.reporter = self._rank
-        if store is None:
-            # Without the store, one rank speaks for each machine.
-            able = [rank for rank, each in self._neighbours.items() if each.state() == "alive"]
-            report.reporter = min({*able, self._rank} - {*report.frozen}, default=self._rank)
-        if report.reporter == self._rank:
-            self._add_frozen_stacks(report, wake=True)
-        if store is not None:
-            with suppress(DistError):
-                report = Report(**store.claim("fatal", asdict(report)))
-                store.add("alarms")
-        self._exit(report, store)
-
-    def _follow(self, report: Report, store: Store) -> None:
-        if self._position.call is None and self._position.wait is None and report.kind == "exception":
-            self.failure = (self._group.name, report)  # work that needs no peer, such as saving, may finish
-            return
-        self.ending = True
-        self._end_once.acquire(timeout=10)
-        self._exit(report, store)
-
-    def _exit(self, report: Report, store: Store | None) -> None:
-        first = report.reporter == self._rank
-        report.write(self.output_dir, first)
-        if first:
-            # Printed last, after the others' pointers. They wait for it, or the launcher would end this rank first.
-            deadline = time.monotonic() + (1.0 if store else 0.3)
-            expected = self._size - 1 - max(len(report.frozen), report.kind in ("exit", "vanished"))
-            with suppress(DistError):
-                while time.monotonic() < deadline and not (store and store.add("pointed", 0) >= expected):
-                    time.sleep(0.02)
-            report.show()
-        else:
-            logger.error(f"Rank {self._rank}: {report.pointer()}")
-        for rank, neighbour in self._neighbours.items():
-            if rank in report.frozen or neighbour.state() == "gone":
-                neighbour.end()
-        for child in multiprocessing.active_children():
-            child.kill()
-        self._position.left = True
-        self._box.remove()
-        if store is None:
-            time.sleep(0.3 if first else 1.5)
-        else:
-            with suppress(DistError):
-                say_goodbye(store, first)
-        c10d.exit_now(1)
-
-
-def say_goodbye(store: Store, first: bool) -> None:
-    if first:
-        store.set("shown", True)
-        time.sleep(2 * TICK_S)
-        return
-    store.add("pointed")
-    deadline = time.monotonic() + 3
-    while not store.peek("shown") and time.monotonic() < deadline:
-        time.sleep(0.02)
 
 
 class _StoreClosing(Exception):

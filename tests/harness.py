@@ -1,0 +1,145 @@
+"""Real ranks over real gloo, forked from a server that has done the imports."""
+
+import atexit
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import cloudpickle
+import psutil
+
+from hf_ddp_ext.cluster.network import free_port
+
+_context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+if sys.platform == "linux":
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    _context.set_forkserver_preload(["preload"])
+
+
+class Hung(AssertionError):
+    """The deadline passed, as opposed to a crash."""
+
+
+@dataclass
+class Outcome:
+    codes: list
+    results: list
+    output: str
+    ended: float
+
+
+def _rank_main(payload, rank, folder, log, env):
+    atexit._clear()
+    os.chdir(folder)
+    os.environ.update(env)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)  # for data-loader workers, as in a script
+    code = 0
+    try:
+        Path(f"{log}.{rank}").write_bytes(cloudpickle.dumps(cloudpickle.loads(payload)(rank)))
+    except SystemExit as stop:
+        code = stop.code or 0
+    except BaseException as error:
+        # What the interpreter does at the end of a script, and multiprocessing does not.
+        traceback.print_exc()
+        sys.last_value, code = error, 1
+    atexit._run_exitfuncs()
+    sys.exit(code)
+
+
+class Ranks:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.env = {}
+        self._launches = 0
+
+    def launch(self, body, count=2, deadline=90, env=None, agent=False, meanwhile=None):
+        """Call `body(rank)` in `count` processes, in this folder. A count of 1 is plain Python, with no launcher.
+
+        With `agent`, this process does what torchrun's agent does: it serves the store, and sends SIGTERM to all
+        when one fails. Without it, rank 0 serves the store and nobody cleans up.
+        """
+        self._launches += 1
+        log, port = self.folder / f"launch-{self._launches}.log", free_port()
+        log.touch()
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
+        shared |= {"LOCAL_WORLD_SIZE": str(count)}
+        server = None
+        if agent:
+            from hf_ddp_ext.sync.store import serve
+
+            server, shared["TORCHELASTIC_USE_AGENT_STORE"] = serve(port), "True"
+        processes = []
+        for rank in range(count):
+            own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if count > 1 else {}
+            own |= self.env | (env(rank) if callable(env) else env or {})
+            processes.append(
+                _context.Process(target=_rank_main, args=(cloudpickle.dumps(body), rank, self.folder, log, own))
+            )
+            processes[-1].start()
+        try:
+            limit, warned = time.monotonic() + deadline, False
+            if meanwhile:
+                meanwhile(processes)
+            while any(process.is_alive() for process in processes):
+                if time.monotonic() > limit:
+                    raise Hung(f"still running after {deadline} s:\n{log.read_text()[-6000:]}")
+                if agent and not warned and any(process.exitcode for process in processes):
+                    warned = True
+                    for process in processes:
+                        process.terminate()
+                time.sleep(0.02)
+        finally:
+            del server
+            for process in processes:
+                if process.is_alive():
+                    kill_tree(process.pid)
+                process.join()
+        paths = [Path(f"{log}.{rank}") for rank in range(count)]
+        results = [cloudpickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
+        return Outcome(
+            [process.exitcode for process in processes], results, log.read_text(errors="replace"), time.time()
+        )
+
+    def run(self, body, count=2, **options):
+        """Each rank's result, from a job that must succeed. Its output is left in `self.output`."""
+        outcome = self.launch(body, count, **options)
+        self.output = outcome.output
+        assert outcome.codes == [0] * count, f"exit codes {outcome.codes}:\n{outcome.output[-8000:]}"
+        return outcome.results
+
+    def agreed(self, body, count=2, **options):
+        """The result, which must be the same on all ranks."""
+        first, *others = self.run(body, count, **options)
+        assert all(other == first for other in others), f"ranks disagree: {[first, *others]}"
+        return first
+
+
+def kill_tree(pid):
+    try:
+        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return
+    for process in family:
+        try:
+            process.kill()
+        except psutil.NoSuchProcess:
+            continue
+
+
+def wait_for(condition, seconds=60):
+    limit = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > limit:
+            raise Hung(f"{condition} did not come true in {seconds} s")
+        time.sleep(0.01)

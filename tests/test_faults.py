@@ -1,0 +1,166 @@
+"""Hangs, deaths and preemption. `faults.py` is the long version."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+import faults
+import toys
+from harness import wait_for
+from hf_ddp_ext.watch.report import FILE_NAME
+from toys import at_step, trainer
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return faults.unbroken()
+
+
+def report_in(ranks):
+    return json.loads((ranks.folder / "out" / FILE_NAME).read_text())
+
+
+@pytest.mark.parametrize(
+    ("fault", "agent", "words"),
+    [
+        (("exception", 1, "backward", 4), True, ["step 5", "ValueError: injected"]),
+        (("out of memory", 0, "evaluation", 4), False, ["per_device_eval_batch_size"]),
+        (("sleep", 2, "data", 4), False, ["<lambda> (", "faults.py", "ranks 0-1"]),
+        (("held GIL", 0, "forward", 4), False, ["GIL", *["hold_the_gil"] * (sys.platform == "linux")]),
+        (("SIGSTOP", 0, "metrics", 4), False, ["stopped by a signal"]),
+        (("SIGSTOP", 1, "callback", 4), True, ["stopped by a signal", "step 4"]),
+        (("SIGKILL", 0, "saving", 4), False, ["step 4, saving a checkpoint", "MiB of memory", "out-of-memory killer"]),
+        (("segfault", 2, "forward", 4), True, ["step 5"]),
+        (("early exit", 0, "callback", 4), False, ["All ranks must make the call"]),
+        (("early exit", 1, "data", 4), True, ["exited"]),
+        *((("SIGTERM", 1, phase, 4), True, ["saved a checkpoint at step"]) for phase in faults.PHASES),
+        (("SIGTERM", 2, "evaluation", 12), False, ["step 12"]),
+    ],
+    ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else "",
+)
+def test_a_fault_is_named_and_the_job_resumes(ranks, expected, fault, agent, words):
+    output = faults.try_fault(ranks, fault, expected, agent).output
+    last = output.rpartition("why the job ended")[2]
+    assert all(word in last for word in words), output
+
+
+@pytest.mark.parametrize("others", ["train", "barrier", "exit"])
+def test_a_call_on_one_rank_only_is_a_deadlock_whatever_the_timeout(ranks, others):
+    def body(rank):
+        trained = trainer(ddp_hang_timeout=0)
+        trained.train()
+        if rank == 0:
+            trained.evaluate()
+        {"train": trained.train, "barrier": dist.barrier, "exit": tuple}[others]()
+
+    outcome = ranks.launch(body, 3, deadline=30)
+    report = report_in(ranks)
+    assert outcome.codes[0] and "evaluate()" in report["cause"] and "All ranks must" in report["remedy"]
+
+
+def test_healthy_slowness_is_no_fault(ranks):
+    def body(rank):
+        # Rank 1 has the longer shard, all ranks are slow in the metrics, and rank 0 goes on alone at the end.
+        own = toys.with_loader(toys.loader(toys.points(4 + 36 * rank)))
+        model = toys.Regressor(spy=lambda hidden, row: hidden.requires_grad or time.sleep(0.4))
+        metrics = {"compute_metrics": lambda _: faults.ctypes.PyDLL(None).sleep(4) or {}}
+        upload = toys.On(train_end=lambda *_: rank == 0 and time.sleep(3))
+        trained = trainer(model, own, [upload], options=metrics, ddp_hang_timeout=2, ddp_timeout=3)
+        trained.evaluate()
+        trained.train()
+        trained.save_model()
+
+    ranks.run(body)
+    assert "Still waiting" not in ranks.output and "c10d" not in ranks.output
+
+
+def test_the_warning_comes_before_the_end_and_groups_identical_stacks(ranks):
+    def body(rank):
+        from hf_ddp_ext.watch import watcher
+
+        watcher.WARN_AFTER_S = 2
+
+        def nap_in_user_code():
+            time.sleep(5 * (rank > 1))
+
+        trainer(callbacks=[at_step(2, nap_in_user_code)], ddp_hang_timeout=0).train()
+
+    ranks.run(body, 4)
+    assert (
+        "Still waiting" in ranks.output and "Ranks 2-3 in step 2" in ranks.output and "nap_in_user_code" in ranks.output
+    )
+
+
+def test_a_crash_before_train_is_the_first_cause_and_reaches_the_error_file(ranks):
+    def body(rank):
+        trained = trainer()
+        if rank == 1:
+            raise FileNotFoundError("no such data")
+        trained.train()
+
+    outcome = ranks.launch(body, env=lambda rank: {"TORCHELASTIC_ERROR_FILE": f"error-{rank}.json"})
+    assert outcome.codes == [1, 1] and "no such data" in outcome.output.rpartition("why the job ended")[2]
+    pointer, cause = (json.loads((ranks.folder / f"error-{rank}.json").read_text())["message"] for rank in range(2))
+    assert "no such data" in cause["message"] and "rank 1" in pointer["message"]
+    assert int(cause["extraInfo"]["timestamp"]) < int(pointer["extraInfo"]["timestamp"])
+
+
+def test_sigterm_to_every_process_still_saves_and_users_handlers_run(ranks):
+    def body(rank):
+        def own_handler(number, frame):
+            Path(f"handled-{rank}").touch()
+
+        signal.signal(signal.SIGTERM, own_handler)
+
+        def pause():
+            Path(f"ready-{rank}").touch()
+            wait_for(Path("sent").exists)
+            time.sleep(0.5)  # long enough for a dying worker to be noticed
+
+        try:
+            trainer(
+                callbacks=[at_step(2, pause)], dataloader_num_workers=1, train=toys.points(400), max_steps=40
+            ).train()
+        finally:
+            assert signal.getsignal(signal.SIGTERM) is own_handler
+
+    def signal_all(processes):
+        wait_for(lambda: len(list(ranks.folder.glob("ready-*"))) == 2)
+        family = [
+            each
+            for process in processes
+            for each in (psutil.Process(process.pid), *psutil.Process(process.pid).children())
+        ]
+        assert len(family) == 4
+        for each in family:
+            each.terminate()
+        (ranks.folder / "sent").touch()
+
+    outcome = ranks.launch(body, meanwhile=signal_all)
+    assert outcome.codes == [143, 143], outcome.output
+    assert len(list(ranks.folder.glob("handled-*"))) == 2 and (ranks.folder / "out/checkpoint-2/optimizer.pt").exists()
+
+
+def test_ctrl_c_on_one_rank_ends_all(ranks):
+    def body(rank):
+        trainer(
+            callbacks=[at_step(2, lambda: rank == 1 and os.kill(os.getpid(), signal.SIGINT))], max_steps=10**6
+        ).train()
+
+    assert all(ranks.launch(body, 3, deadline=30).codes)
+    assert "KeyboardInterrupt" in report_in(ranks)["cause"]
+
+
+def test_resuming_passes_over_a_checkpoint_that_stock_left_half_written(ranks, expected):
+    ranks.launch(lambda rank: faults.train(rank, ("SIGTERM", 0, "callback", 3)), 3)
+    (ranks.folder / "out" / "checkpoint-99").mkdir()
+    assert ranks.agreed(lambda rank: faults.train(rank, resume=True), 3) == expected

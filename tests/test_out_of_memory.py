@@ -1,0 +1,70 @@
+"""One rank runs out of memory."""
+
+import pytest
+import torch
+
+import toys
+from toys import SGD, Regressor, close_to, trainer, weights
+
+
+def out_of_memory():
+    toys.fail(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB"))
+
+
+@pytest.mark.parametrize("place", ["forward", "backward"])
+@pytest.mark.parametrize("labels", ["class", "tokens"])
+def test_a_split_batch_gives_the_same_weights_and_is_remembered(ranks, place, labels):
+    def body(rank, limited):
+        model, faults, calls = {"class": toys.classifier, "tokens": toys.language_model}[labels](), [], []
+
+        def check(module, inputs, output):
+            calls.append(1)
+            # From the second batch of step 2 on, when there is already a gradient to drop.
+            if limited and rank == 1 and len(calls) >= 4 and len(output) > 2:
+                faults.append(len(output))
+                out_of_memory() if place == "forward" else output.register_hook(lambda _: out_of_memory())
+
+        model.get_input_embeddings().register_forward_hook(check)
+        settings = {"per_device_train_batch_size": 7, "gradient_accumulation_steps": 2, "ddp_bucket_cap_mb": 0}
+        settings |= SGD | {"lr_scheduler_type": "linear", "auto_find_batch_size": limited}
+        result = trainer(model, train=toys.sentences(90, 0, labels), **settings).train()
+        assert faults == ([7, 4] if limited and rank == 1 else [])
+        return weights(model), result.training_loss, result.global_step
+
+    expected = ranks.agreed(lambda rank: body(rank, False), 3)
+    assert ranks.agreed(lambda rank: body(rank, True), 3) == (close_to(expected[0]), close_to(expected[1]), 6)
+    assert "pieces of 2 rows" in ranks.output and "changes the loss" not in ranks.output
+
+
+def test_evaluation_is_split_too(ranks):
+    def body(rank):
+        model = Regressor(spy=lambda hidden, row: rank == 0 and len(row) > 1 and out_of_memory())
+        return trainer(model, auto_find_batch_size=True).predict(toys.points(13)).predictions.tolist()
+
+    assert ranks.agreed(body) == close_to(Regressor()(**toys.collate(toys.points(13)))["logits"].tolist())
+    assert toys.fired_at(ranks.folder)
+
+
+def test_splitting_batch_norm_is_warned_about(ranks):
+    def body(rank):
+        model = Regressor(norm=True, spy=lambda hidden, row: rank == 1 and len(row) > 2 and out_of_memory())
+        trainer(model, auto_find_batch_size=True).train()
+        return weights(model), [buffer.tolist() for buffer in model.buffers()]
+
+    ranks.agreed(body)
+    assert ranks.output.count("BatchNorm") == 1
+
+
+@pytest.mark.parametrize(
+    ("auto", "reason"), [(True, "Not even one example fits"), (False, "auto_find_batch_size=True")]
+)
+def test_when_it_cannot_be_mended_all_ranks_get_one_message(ranks, auto, reason):
+    def body(rank):
+        model = Regressor(spy=lambda *_: rank == 2 and trained.state.global_step == 2 and out_of_memory())
+        trained = trainer(model, auto_find_batch_size=auto)
+        with pytest.raises(torch.OutOfMemoryError) as caught:
+            trained.train()
+        return str(caught.value)
+
+    for message in ranks.run(body, 3):
+        assert all(part in message for part in ("Rank 2", "step 3", "x [4, 3]", reason, "per_device_train_batch_size"))

@@ -1,0 +1,70 @@
+"""The examples' reader, on files as people save them."""
+
+import json
+
+import datasets
+import pytest
+
+from common import data, tables
+from common.tables import Column, DataError
+
+WANTED = [Column("--text_column", ["text"]), Column("--label_column", ["label"])]
+ROWS = [('café, "au lait"; €2', "NA"), ("None", "007"), ("two\nlines", "1.50")]
+CSV = 'text,label\n"café, ""au lait""; €2",NA\nNone,007\n"two\nlines",1.50\n'
+RECORDS = [{"text": text, "label": label} for text, label in ROWS]
+SEMICOLONS = CSV.replace(",label", ";label").replace(",NA", ";NA").replace(",0", ";0").replace(",1", ";1")
+
+
+def read(tmp_path, content, name="mes données é.csv"):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return data.rows_of(path, "training", WANTED)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(CSV.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        CSV.replace("\n", "\r\n"),
+        "sep=;\n" + SEMICOLONS,
+        SEMICOLONS.replace(";l", "\tl").replace(";N", "\tN").replace(";0", "\t0").replace(";1", "\t1"),
+        CSV.replace("text,label", " Text , LABEL ,,"),
+        'Export of "tickets, May\n,\n\n' + CSV.replace("007\n", "007\n,\n\n"),
+        json.dumps(RECORDS, indent=2),
+        json.dumps({"data": RECORDS}),
+        "\n\n".join(map(json.dumps, RECORDS)).replace('"1.50"', "1.50").encode("utf-16"),
+    ],
+)
+def test_any_saving_gives_the_same_rows(tmp_path, content):
+    assert read(tmp_path, content) == ROWS
+
+
+def test_parquet(tmp_path):
+    datasets.Dataset.from_list(RECORDS).to_parquet(tmp_path / "rows.parquet")
+    assert data.rows_of(tmp_path / "rows.parquet", "training", WANTED) == ROWS
+
+
+def test_empty_cells_are_counted(tmp_path, capsys):
+    assert read(tmp_path, CSV + "no label,\n,no text\n") == ROWS
+    assert "2 of 5 rows have an empty cell" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("sentence;kind\na;b\n", "no column 'text'. The columns found are 'sentence', 'kind'"),
+        ("text,label,Text\na,b,c\n", "appears twice"),
+        ("text,label\nwell, then,b\n", "line 2 has 3 cells"),
+        ('text,label\na,b\n"open,c\nd,e\n', "line 3 has a quote that is not closed"),
+        ("text,label\né,a\n".encode() + "é,b\n".encode("cp1252"), "line 3 is not in the same encoding"),
+        ('{"text": "a", "label": "b"}\n{"text": "a",\n', "not valid JSON"),
+        ('[{"text": ["a"], "label": "b"}]', "holds a list"),
+        (b"PK\x03\x04...", "Excel"),
+        ("text,label\n", "no rows"),
+        (" \n", "empty"),
+        pytest.param("text,label\n" + "a" * (tables.MAX_ROW_CHARS + 1) + ",b\n", "line 2 is longer", id="long line"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_the_cause(tmp_path, content, cause):
+    with pytest.raises(DataError, match=cause):
+        read(tmp_path, content)

@@ -1,0 +1,194 @@
+"""A trial that fails on one rank."""
+
+import random
+import sys
+import threading
+import time
+
+import optuna
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import toys
+from toys import KEEPING_BEST, On, Regressor, rate_space, searcher, states, study_of
+
+PLACES = ["hp_space", "model_init", "data", "forward", "backward", "callback", "metrics", "saving", "train_end"]
+
+
+class Boom(Exception):
+    pass
+
+
+def rigged(should_fail, **changes):
+    """A trainer and its search space, which raise Boom wherever `should_fail(trial number, place)` says so."""
+    current = [None]
+
+    def visit(place):
+        if current[0] is not None and should_fail(current[0], place):
+            toys.fail(Boom(f"in {place}"))
+
+    def spy(hidden, row):
+        if hidden.requires_grad:
+            visit("forward")
+            hidden.register_hook(lambda gradient: visit("backward"))
+
+    def model_init(trial):
+        current[0] = trial and trial.number
+        visit("model_init")
+        return Regressor(spy=spy)
+
+    def space(trial):
+        current[0] = trial.number
+        visit("hp_space")
+        return rate_space(trial)
+
+    class Saving(toys.Trainer):
+        def _save_rng_state(self, output_dir):
+            visit("saving")
+            super()._save_rng_state(output_dir)
+
+    options = {
+        "compute_metrics": lambda prediction: visit("metrics") or {},
+        "data_collator": lambda rows: visit("data") or toys.collate(rows),
+    }
+    callbacks = [On(step_end=lambda *_: visit("callback"), train_end=lambda *_: visit("train_end"))]
+    # Tiny buckets, so that some are on their way when backward fails.
+    settings = KEEPING_BEST | {"ddp_bucket_cap_mb": 0, "load_best_model_at_end": False} | changes
+    return searcher(model_init, cls=Saving, options=options, callbacks=callbacks, **settings), space
+
+
+def survive_every_place(ranks, count, prepare=lambda: None):
+    def body(rank):
+        prepare()
+        trainer, space = rigged(
+            lambda n, place: n < len(PLACES) and place == PLACES[n] and rank == n % count, max_steps=2
+        )
+        best = trainer.hyperparameter_search(space, n_trials=len(PLACES) + 1, catch=(Boom,))
+        return best.run_id, [(trial.state.name, trial.user_attrs) for trial in study_of(trainer).trials]
+
+    best, trials = ranks.agreed(body, count)
+    assert best == str(len(PLACES))
+    for number, (place, (state, attrs)) in enumerate(zip(PLACES, trials, strict=False)):
+        assert (state, attrs["failed_rank"]) == ("FAIL", number % count)
+        assert f"Boom: in {place}" in attrs["failure"] and "Traceback" in attrs["traceback"]
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_a_caught_error_anywhere_fails_one_trial(ranks, count):
+    survive_every_place(ranks, count)
+
+
+@pytest.mark.gpu(cards=2)
+def test_a_caught_error_anywhere_on_nccl(ranks):
+    ranks.env["TEST_ON_GPU"] = "1"
+    survive_every_place(ranks, 2)
+
+
+def test_ranks_are_freed_without_cutting_connections_as_on_windows(ranks):
+    def prepare():
+        from hf_ddp_ext.sync import c10d
+
+        c10d.CAN_CUT_GLOO = False
+
+    survive_every_place(ranks, 3, prepare)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="gloo cannot be woken there")
+@pytest.mark.parametrize("count", [3, 5])
+def test_ranks_are_freed_from_the_users_own_collective(ranks, count):
+    def body(rank):
+        trials = []
+
+        def step(state, control):
+            if trials[-1].number < 3 and rank == trials[-1].number:
+                toys.fail(Boom())
+            dist.all_reduce(torch.ones(1000))
+
+        trainer = searcher(lambda trial: trials.append(trial) or Regressor(), callbacks=[On(step_end=step)])
+        trainer.hyperparameter_search(rate_space, n_trials=4, catch=Boom)
+        return states(trainer), [trial.user_attrs.get("failed_rank") for trial in study_of(trainer).trials]
+
+    assert ranks.agreed(body, count) == (["FAIL"] * 3 + ["COMPLETE"], [0, 1, 2, None])
+
+
+@pytest.mark.parametrize("ranks_per_trial", [3, 1])
+def test_an_uncaught_error_is_raised_everywhere_and_the_trainer_goes_on(ranks, ranks_per_trial):
+    def body(rank):
+        trainer, space = rigged(lambda number, place: rank == 2 and place == "backward")
+        with pytest.raises(Boom, match="in backward") as caught:
+            trainer.hyperparameter_search(space, n_trials=50, catch=KeyError, ranks_per_trial=ranks_per_trial)
+        assert rank == 2 or "Rank 2" in str(caught.value)
+        assert len(states(trainer)) < 50 and "RUNNING" not in states(trainer)
+        trainer.train()
+        return trainer.args.world_size, trainer.args.learning_rate, toys.weights(trainer.model)
+
+    assert ranks.agreed(body, 3)[:2] == (3, toys.LR)
+
+
+def test_when_no_trial_succeeds_the_error_says_why(ranks):
+    def body(rank):
+        trainer, space = rigged(lambda number, place: rank == 1 and number < 2 and place == "forward")
+        with pytest.raises(ValueError) as caught:
+            trainer.hyperparameter_search(
+                space, lambda metrics: float("nan"), 3, catch=Boom, pruner=optuna.pruners.NopPruner()
+            )
+        return str(caught.value)
+
+    message = ranks.agreed(body)
+    assert (
+        "No trial succeeded" in message
+        and "Boom: in forward" in message
+        and "trial 2: The objective was nan" in message
+    )
+
+
+def test_errors_inside_optuna_reach_all_ranks(ranks):
+    def body(rank):
+        trainer = searcher()
+        with pytest.raises(Boom, match="from a callback"):
+            trainer.hyperparameter_search(
+                rate_space, callbacks=[lambda study, trial: toys.fail(Boom("from a callback"))]
+            )
+        with pytest.raises(ValueError, match="low"):
+            trainer.hyperparameter_search(lambda trial: {"seed": trial.suggest_int("seed", 5, 1)})
+        return states(trainer)
+
+    assert ranks.agreed(body) == ["FAIL"]
+
+
+def test_a_slow_optuna_callback_is_not_a_hang(ranks):
+    def body(rank):
+        trainer = searcher(ddp_hang_timeout=2, ddp_timeout=3)
+        trainer.hyperparameter_search(rate_space, n_trials=1, callbacks=[lambda study, trial: time.sleep(5)])
+        return states(trainer)
+
+    assert ranks.agreed(body) == ["COMPLETE"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="broken groups are set aside there, with their sockets")
+def test_200_trials_with_a_third_failing_leak_nothing(ranks):
+    def body(rank):
+        draw = random.Random(0)
+        faults = {n: (draw.randrange(3), draw.choice(PLACES)) for n in draw.sample(range(200), 67)}
+        usage, process = {}, psutil.Process()
+
+        def should_fail(number, place):
+            if place == "hp_space":
+                usage[number] = (process.memory_info().rss >> 20, process.num_threads(), process.num_fds())
+            return faults.get(number) == (rank, place)
+
+        trainer, space = rigged(should_fail, max_steps=2)
+        hook = sys.excepthook
+        options = {"sampler": optuna.samplers.RandomSampler(0), "pruner": optuna.pruners.NopPruner()}
+        trainer.hyperparameter_search(space, n_trials=200, catch=Boom, keep_checkpoints="best", **options)
+        assert [number for number, state in enumerate(states(trainer)) if state == "FAIL"] == sorted(faults)
+        assert sys.excepthook is hook and threading.active_count() < 6
+        return [
+            [min(usage[n][kind] for n in window) for window in (range(20, 40), range(180, 200))] for kind in range(3)
+        ]
+
+    for memory, threads, descriptors in ranks.run(body, 3, deadline=300):
+        print("MiB, threads and descriptors, early and late:", memory, threads, descriptors)
+        assert memory[1] - memory[0] < 25 and threads[1] <= threads[0] and descriptors[1] <= descriptors[0]
