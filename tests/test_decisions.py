@@ -1,5 +1,7 @@
 """What one rank's callback asks for, all ranks do."""
 
+from itertools import pairwise
+
 import pytest
 import transformers
 
@@ -99,6 +101,20 @@ def test_a_plain_step_costs_one_small_collective(ranks):
         counts = []
         spy = On(step_end=lambda *_: counts.append(current().group.collectives_started()))
         trainer(toys.language_model(), callbacks=[spy], train=toys.sentences(80, 0, "tokens")).train()
-        return [after - before for before, after in zip(counts, counts[1:], strict=False)]
+        return [after - before for before, after in pairwise(counts)]
 
     assert ranks.agreed(body) == [2] * 5  # the other one carries the gradients
+
+
+def test_a_subclass_with_its_own_evaluate_still_agrees_and_is_told_its_limits(ranks):
+    def body(rank):
+        class Own(toys.Trainer):
+            def evaluate(self, eval_dataset=None, ignore_keys=None, metric_key_prefix="eval"):
+                return {"eval_loss": abs(self.state.global_step - [2, 6][rank])}
+
+        trained = trainer(cls=Own, **KEEPING_BEST)
+        trained.train()
+        return trained.state.best_global_step, weights(trained.model)
+
+    assert ranks.agreed(body)[0] == 2
+    assert ranks.output.count("cannot be guaranteed") == 1

@@ -172,7 +172,10 @@ def test_values_are_applied_whole_and_taken_back(ranks):
             callbacks=[On(train_begin=look)],
             train=rows,
             evaluation=rows,
-            max_steps=-1, num_train_epochs=1, eval_steps=None, logging_steps=1,
+            max_steps=-1,
+            num_train_epochs=1,
+            eval_steps=None,
+            logging_steps=1,
         )
         before = trainer.args.to_dict()
         trainer.hyperparameter_search(space, n_trials=2)

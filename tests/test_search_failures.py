@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import toys
+from hf_ddp_ext.lockstep import gradients
 from toys import KEEPING_BEST, On, Regressor, rate_space, searcher, states, study_of
 
 PLACES = ["hp_space", "model_init", "data", "forward", "backward", "callback", "metrics", "saving", "train_end"]
@@ -176,6 +177,7 @@ def test_200_trials_with_a_third_failing_leak_nothing(ranks):
 
         def should_fail(number, place):
             if place == "hp_space":
+                gradients.SHARE_FROM_BYTES = number % 2 << 40  # both ways of summing
                 usage[number] = (process.memory_info().rss >> 20, process.num_threads(), process.num_fds())
             return faults.get(number) == (rank, place)
 

@@ -10,6 +10,7 @@ from datasets.distributed import split_dataset_by_node
 from torch import nn
 
 import toys
+from hf_ddp_ext.lockstep import gradients
 from toys import SGD, Regressor, Stream, close_to, global_batches, points, reference, sentences, trainer, weights
 
 TASKS = {"class": toys.classifier, "tokens": toys.language_model, "target": toys.translator}
@@ -35,6 +36,7 @@ def test_random_shards_match_one_process(ranks, labels, seed):
     settings |= {"ddp_bucket_cap_mb": draw.choice([0, 25]), toys.CHECKPOINTING: draw.random() < 0.5}
 
     def run(rank, shards, **changes):
+        gradients.SHARE_FROM_BYTES = 0 if seed in (1, 2) else 1 << 40  # both ways of summing
         if seed % 2:
             given = {"train": Stream(shards[rank]), "ddp_presharded_data": True, "max_steps": len(batches)}
         else:
@@ -222,7 +224,7 @@ def test_subclasses_with_uneven_shards(ranks, kind):
     expected, losses = reference(model, global_batches(shards, 8))
     final = model(**toys.collate(shards[0] + shards[1]))["loss"].item()
     assert ranks.agreed(body, 3) == (close_to(sum(losses) / 3), close_to(expected), close_to(final))
-    assert ranks.output.count("cannot be guaranteed") == (0 if kind.startswith("collective") else 1)
+    assert ranks.output.count("cannot be guaranteed") == 1
 
 
 def test_ranks_seeded_apart_still_cut_one_order(ranks):
@@ -238,8 +240,8 @@ def test_ranks_seeded_apart_still_cut_one_order(ranks):
 def test_a_layer_unfrozen_during_training_stays_equal(ranks):
     def body(rank):
         model = Regressor()
-        model.first.requires_grad_(False)
-        trainer(model, callbacks=[toys.at_step(2, lambda: model.first.requires_grad_(True))]).train()
+        freeze = toys.On(train_begin=lambda *_: model.first.requires_grad_(False))
+        trainer(model, callbacks=[freeze, toys.at_step(2, lambda: model.first.requires_grad_(True))]).train()
         return weights(model.first)
 
     assert ranks.agreed(body) != weights(Regressor().first)

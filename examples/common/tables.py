@@ -120,7 +120,7 @@ def _decode(data: bytes) -> tuple[str, list[str]]:
         partly_utf8 = not data.decode("utf-8", "ignore").isascii()
         if encoding or partly_utf8 or re.search(rb"[\x81\x8d\x8f\x90\x9d]", data):
             raise DataError(
-                f"line {line} is not in the same encoding as the rest, or in none that is known. Save the file as UTF-8."
+                f"line {line} is not in the same encoding as the rest, or in an unknown one. Save the file as UTF-8."
             ) from None
         text = data.decode("cp1252")
         notes.append(f"line {line} is not UTF-8, so the file was read as Windows-1252")

@@ -57,9 +57,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     search, data_options, args = parser.parse_args_into_dataclasses(argv)
     data.together(lambda: data.check_positive(search, "n_trials"))
     train, validation, labels = data.together(lambda: intents.load(data_options, args.seed))
-    data.say(
-        f"{len(train)} training rows, {len(validation)} validation rows, {len(labels)} labels, world size {args.world_size}"
-    )
+    data.say(f"{len(train)} rows to train on, {len(validation)} to validate on, world size {args.world_size}")
 
     transformers.logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(search.model_name_or_path)

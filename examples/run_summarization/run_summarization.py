@@ -30,6 +30,13 @@ ROUGE_KINDS = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
 Rows = list[tuple[str, ...]]
 
 
+class Collator(DataCollatorForSeq2Seq):
+    """For rows without summaries the stock one gives labels=None, which Seq2SeqTrainer takes for labels."""
+
+    def __call__(self, features: list[dict[str, Any]], return_tensors: str | None = None) -> dict[str, Any]:
+        return {name: part for name, part in super().__call__(features, return_tensors).items() if part is not None}
+
+
 def parse(argv: list[str]) -> tuple[ModelArguments, DataArguments, Any, bool]:
     kinds = [ModelArguments, DataArguments, DDPSeq2SeqTrainingArguments]
     if not hasattr(DDPSeq2SeqTrainingArguments, "overwrite_output_dir"):
@@ -158,7 +165,7 @@ def main(argv: list[str]) -> None:
         train_dataset=encoded.get("train"),
         eval_dataset=encoded.get("validation"),
         processing_class=tokenizer,
-        data_collator=DataCollatorForSeq2Seq(
+        data_collator=Collator(
             tokenizer, model, label_pad_token_id=label_padding, pad_to_multiple_of=8 if args.fp16 else None
         ),
         compute_metrics=(lambda prediction: rouge(tokenizer, prediction)) if args.predict_with_generate else None,

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import is_hpu_available, is_mlu_available, is_musa_available, is_npu_available
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
+from transformers.utils import is_torch_xla_available
 
 from hf_ddp_ext.bridge import contract
 from hf_ddp_ext.cluster import accelerate, backend, detect, sagemaker
@@ -16,7 +18,7 @@ from hf_ddp_ext.cluster.placement import SetupError
 from hf_ddp_ext.lockstep.entry import job_for
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.search import values
-from hf_ddp_ext.sync import start
+from hf_ddp_ext.sync import c10d, start
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -49,7 +51,7 @@ class DDPArgumentsMixin:
                 f"List the mixin first: class {cls.__name__}(DDPArgumentsMixin, {cls.__bases__[0].__name__})"
             )
         if not cls.__annotations__:
-            dataclass(cls)  # so that a class with no fields of its own needs no decorator
+            dataclass(cls, repr=False)  # so that a class with no fields of its own needs no decorator
 
     def __post_init__(self) -> None:
         contract.check()
@@ -111,9 +113,11 @@ def _set_up(args: Any) -> bool:
     container = sagemaker.container(os.environ)
     if container and args.output_dir is None:
         args.output_dir = str(container.output_dir)
-    if container and container.smddp:
-        return True
+    if (container and container.smddp) or (is_torch_xla_available() and not args.use_cpu):
+        return True  # both start their own groups
     use_cpu = args.use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+    for load_plug_in in (is_hpu_available, is_mlu_available, is_musa_available, is_npu_available):
+        load_plug_in()  # torch knows of these accelerators only once their packages are imported
     accelerator = start.accelerator_type()
     if not (dist.is_available() and dist.is_initialized()):
         backend.choose(start.hardware(use_cpu), args.ddp_backend)  # refuse before anyone waits
@@ -131,7 +135,7 @@ def _set_up(args: Any) -> bool:
 
 def _follow_group(args: Any, on_cpu: bool) -> None:
     """Tell accelerate what it would otherwise get wrong: without these it trains unrelated copies."""
-    in_use = str(dist.get_backend())
+    in_use = c10d.default_backend()
     if args.ddp_backend and args.ddp_backend not in in_use:
         say_once(f"ddp_backend={args.ddp_backend!r} has no effect: the process group that exists uses {in_use}.")
     args.ddp_backend = in_use if in_use == "gloo" or (in_use == "nccl" and not on_cpu) else None

@@ -59,7 +59,7 @@ def run(
         num_workers = max(1, capacity.room(nodes, worker) - bool(trainer_options.get("datasets") and not use_gpu))
     if type(num_workers) is not int or num_workers < 1 or not isinstance(use_gpu, bool):
         raise ValueError(
-            f'num_workers must be "auto" or 1 or more, and use_gpu "auto" or a bool; got {num_workers!r} and {use_gpu!r}.'
+            f'num_workers must be "auto" or 1 or more, and use_gpu "auto" or a bool; got {num_workers!r}, {use_gpu!r}.'
         )
     scaling = ScalingConfig(num_workers=num_workers, use_gpu=use_gpu, resources_per_worker=resources_per_worker)
     check_resources(scaling, wait_timeout)
@@ -123,7 +123,7 @@ def check_resources(scaling_config: ScalingConfig, wait_timeout: float = 600) ->
             if waited >= wait_timeout:
                 raise TimeoutError(
                     f"The resources for {workers} workers were still busy or not yet added after {waited:.0f} s (free "
-                    f"now: {free}):\n{layout}\nEnd what holds them (`ray status`), ask for fewer, or raise wait_timeout."
+                    f"now: {free}):\n{layout}\nEnd what holds them, ask for fewer, or raise wait_timeout."
                 )
             logger.warning(
                 f"Waiting for room for {workers} workers: {waited:.0f} of {wait_timeout:g} s; free now: {free}."

@@ -24,7 +24,7 @@ class Hosts:
     def start(self, index, words):
         hosts = self.folder / f"hosts-{index}"
         hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 node{index}\n{ADDRESSES[1 - index]} node{1 - index}\n")
-        setup = f"hostname node{index} && mount --bind {shlex.quote(str(hosts))} /etc/hosts && exec {shlex.join(map(str, words))}"
+        setup = f"hostname node{index} && mount --bind {hosts.name} /etc/hosts && exec {shlex.join(map(str, words))}"
         inside = ["ip", "netns", "exec", self.names[index], "unshare", "-mu", "sh", "-c", setup]
         self.commands.append(Command(inside, self.folder, {"GLOO_SOCKET_IFNAME": None}))
         return self.commands[-1]
@@ -34,11 +34,8 @@ class Hosts:
         return self.start(index, [*HF_DDP, tool, *flags, "--nproc-per-node", per_node, "--join-timeout", limit, *job])
 
     def drop(self, index, rule):
-        self.do(
-            index,
-            "nft",
-            f"add table ip lab; add chain ip lab in {{ type filter hook input priority 0; }}; add rule ip lab in iifname cable {rule} drop",
-        )
+        chain = "add table ip lab; add chain ip lab in { type filter hook input priority 0; }"
+        self.do(index, "nft", f"{chain}; add rule ip lab in iifname cable {rule} drop")
 
 
 @pytest.fixture

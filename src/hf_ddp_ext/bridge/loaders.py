@@ -102,7 +102,7 @@ def seeded_sampler(loader: Any) -> Any:
 
 def set_epoch(loader: Any, epoch: int) -> None:
     for part in (loader, getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)):
-        if hasattr(part, "set_epoch"):
+        if part is not None and hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
 
 

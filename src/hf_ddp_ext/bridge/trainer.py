@@ -173,12 +173,15 @@ def adopt_model(trainer: Any, model: Any) -> None:
     trainer.model = trainer.model_wrapped = trainer.callback_handler.model = model
 
 
-def restart_loggers(trainer: Any) -> None:
-    """MLflow and its like set themselves up once, and would log all later trials to no run at all."""
+def isolate_loggers(trainer: Any, hooks: Hooks) -> None:
+    """MLflow and its like set themselves up once, and TensorBoard keeps a trial's folder for whatever follows."""
     for callback in trainer.callback_handler.callbacks:
         integration = any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__)
-        if integration and getattr(callback, "_initialized", False):
+        if integration and hasattr(callback, "_initialized"):
             callback._initialized = False
+            hooks.callback(setattr, callback, "_initialized", False)
+        if integration and hasattr(callback, "logging_dir"):
+            hooks.set(callback, "logging_dir", callback.logging_dir)
 
 
 @contextmanager

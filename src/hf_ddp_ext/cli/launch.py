@@ -115,8 +115,8 @@ def _saying_whom_we_wait_for(endpoint: str, nodes: int) -> Iterator[None]:
     def remind() -> None:
         while not over.wait(10 if time.monotonic() - began < 1 else 30) and not psutil.Process().children():
             logger.warning(
-                f"Waiting {time.monotonic() - began:.0f} s for {nodes} nodes at {endpoint}. Check that all have started "
-                "with the same --rdzv-id and --rdzv-endpoint, and that its port is open."
+                f"Waiting {time.monotonic() - began:.0f} s for {nodes} nodes at {endpoint}. Check that all have "
+                "started with the same --rdzv-id and --rdzv-endpoint, and that its port is open."
             )
 
     threading.Thread(target=remind, daemon=True).start()
@@ -138,7 +138,7 @@ def _work_without_libuv() -> None:
     os.environ["USE_LIBUV"] = "0"
 
     class Store(dist.TCPStore):
-        __init__ = functools.partialmethod(dist.TCPStore.__init__, use_libuv=False)  # type: ignore[assignment]
+        __init__ = functools.partialmethod(dist.TCPStore.__init__, use_libuv=False)
 
     for module in (dist, static_tcp_rendezvous, c10d_rendezvous_backend):
         vars(module)["TCPStore"] = Store

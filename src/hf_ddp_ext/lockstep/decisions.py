@@ -5,10 +5,11 @@ from typing import Any
 
 from hf_ddp_ext.bridge import contract
 from hf_ddp_ext.bridge.hooks import Hooks
+from hf_ddp_ext.lockstep import session
 from hf_ddp_ext.lockstep.bookmark import RandomState
 from hf_ddp_ext.lockstep.evaluation import share_metrics
 from hf_ddp_ext.lockstep.feed import Feed
-from hf_ddp_ext.log import logger
+from hf_ddp_ext.log import logger, say_once
 from hf_ddp_ext.watch.job import Job
 from hf_ddp_ext.watch.signals import Preempted
 
@@ -105,7 +106,7 @@ class Decisions:
         return log
 
     def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before = RandomState.capture([])
+        before, evaluations = RandomState.capture([]), session.of(self._trainer).evaluations
         try:
             with Hooks() as hooks:  # outside a subclass's own evaluate, which may add metrics
                 hooks.after(self._trainer, "evaluate", lambda metrics: share_metrics(self._job.group, metrics))
@@ -114,6 +115,11 @@ class Decisions:
             before.restore([])  # the resumed job evaluates again, and must draw the same numbers
             self._trainer.control.should_evaluate = True
             raise
+        if session.of(self._trainer).evaluations == evaluations and self._job.size > 1 and self._job.rank == 0:
+            say_once(
+                f"{type(self._trainer).__name__} evaluates without Trainer's evaluation_loop. All ranks get rank 0's "
+                "metrics, but that each row counts once, and an exact mean loss, cannot be guaranteed."
+            )
         self._trainer.control.should_evaluate = False  # a subclass's evaluate may skip the event that does this
         self.agree()
         return metrics

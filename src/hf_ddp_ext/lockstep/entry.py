@@ -85,6 +85,7 @@ def evaluation_loop(
         return stock(loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
 
     with call(trainer, "evaluation_loop()") as job:
+        session.of(trainer).evaluations += 1
         if inside.why_not_plain(trainer):
             output = loop(dataloader)
         else:

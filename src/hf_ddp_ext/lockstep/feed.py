@@ -5,7 +5,6 @@ step travel with the present step's decisions, so that a plain step costs one sm
 """
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -163,8 +162,8 @@ class Feed:
             self._iterator = islice(source.loader, self._own_length)
         else:
             self._iterator = source.open()
-        ticking = (self._job.progress() for _ in self._iterator)
-        deque(islice(ticking, count * (source.ranks if source.dispatched else 1)), maxlen=0)
+        for _ in islice(self._iterator, count * (source.ranks if source.dispatched else 1)):
+            self._job.progress()
 
     def _open_resumed(self, mark: Bookmark, restore: Callable[[], None]) -> None:
         generators = loaders.generators_of(self.source.loader)

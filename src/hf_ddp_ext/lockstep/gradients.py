@@ -12,6 +12,10 @@ import torch
 from torch import nn
 
 from hf_ddp_ext.sync.group import Group
+from hf_ddp_ext.sync.shared_memory import SharedArena
+
+SHARE_FROM_BYTES = 4 << 20
+_OP = "the gradient all-reduce"
 
 
 @dataclass
@@ -66,10 +70,11 @@ class Gradients:
             self._buckets[-1].size += self._flags
         self._arrivals = [0] * len(self._parameters)
         self._expected: list[int] | None = None
+        self._share_memory()
 
     def begin_pass(self, overlap: bool) -> None:
         """With `overlap`, a bucket is sent as soon as its gradients have come as often as in the pass before."""
-        self._expected = self._arrivals if overlap and any(self._arrivals) else None
+        self._expected = self._arrivals if overlap and not self._arena and any(self._arrivals) else None
         self._arrivals = [0] * len(self._parameters)
         if expected := self._expected:
             for bucket in self._buckets:
@@ -88,13 +93,25 @@ class Gradients:
     def _view(self, index: int) -> torch.Tensor:
         bucket = self._buckets[self._bucket_of[index]]
         if bucket.flat is None:
-            bucket.flat, offset = self._parameters[index].new_empty(bucket.size), 0
-            for member in bucket.indices:
-                parameter = self._parameters[member]
-                strides = torch.empty_like(parameter, device="meta").stride()
-                bucket.views[member] = bucket.flat.as_strided(parameter.shape, strides, offset)
-                offset += parameter.numel()
+            self._place(bucket, self._parameters[index].new_empty(bucket.size))
         return bucket.views[index]
+
+    def _place(self, bucket: _Bucket, flat: torch.Tensor) -> None:
+        bucket.flat, offset = flat, flat.storage_offset()
+        for index in bucket.indices:
+            parameter = self._parameters[index]
+            strides = torch.empty_like(parameter, device="meta").stride()
+            bucket.views[index] = flat.as_strided(parameter.shape, strides, offset)
+            offset += parameter.numel()
+
+    def _share_memory(self) -> None:
+        dtypes = [self._parameters[bucket.indices[0]].dtype for bucket in self._buckets]
+        size = sum(map(SharedArena.room_for, (bucket.size for bucket in self._buckets), dtypes))
+        worthwhile = size >= SHARE_FROM_BYTES and all(parameter.is_cpu for parameter in self._parameters)
+        self._arena = SharedArena.create(self._group, size) if worthwhile else None
+        if self._arena:
+            for bucket, dtype in zip(self._buckets, dtypes, strict=True):
+                self._place(bucket, self._arena.take(bucket.size, dtype))
 
     def _move_in(self, index: int) -> None:
         parameter, view = self._parameters[index], self._view(index)
@@ -116,8 +133,8 @@ class Gradients:
         assert bucket.flat is not None
         if late is not None:
             bucket.flat[-self._flags :] = torch.tensor([*self._used, *late, flag])
-        self._sums.append(self._group.start_sum(bucket.flat))
-        self.launched += 1
+        self._sums.append((None, bucket.flat) if self._arena else self._group.start_sum(bucket.flat))
+        self.launched += not self._arena
 
     def finish(self, flag: bool) -> bool:
         """Collective: leave the sum over all ranks in each .grad. Returns whether any rank passed `flag`."""
@@ -127,9 +144,11 @@ class Gradients:
         late = [
             self._bucket_of[i] < sent and parameter.grad is not None for i, parameter in enumerate(self._parameters)
         ]
-        with self._group.waiting("the gradient all-reduce"), torch.no_grad():
+        with self._group.waiting(_OP), torch.no_grad():
             while len(self._sums) < len(self._buckets):
                 self._launch(late if len(self._sums) == len(self._buckets) - 1 else None, flag)
+            if self._arena:
+                self._arena.sum(_OP)
             for bucket, pending in zip(self._buckets, self._sums, strict=True):
                 flat = self._collect(bucket.flat, *pending)
             flags = flat[-self._flags :].ne(0).tolist()
@@ -150,7 +169,8 @@ class Gradients:
 
     def _collect(self, target: torch.Tensor | None, work: Any, carrier: torch.Tensor) -> torch.Tensor:
         assert target is not None
-        self._group.finish(work)
+        if work is not None:
+            self._group.finish(work)
         return target if carrier is target else target.copy_(carrier)
 
     def close(self) -> None:

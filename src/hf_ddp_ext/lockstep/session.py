@@ -19,6 +19,8 @@ class Session:
     """Whether a training batch runs collectives of its own, as TRL's metrics do. None until one has been seen."""
     fold: int = 1
     """How many ranks of the whole job each rank stands in for, in a parallel trial."""
+    evaluations: int = 0
+    """How many have gone through our loop."""
     step: Callable[..., Any] | None = None
     """Stands in for Trainer.training_step during a batch."""
 

@@ -43,7 +43,7 @@ def compare(trainer: Any, group: Group, data_is_split: bool, resumed_step: int |
         if len(held) > 1:
             rows += [(name if index == 0 else "", ranks, value) for index, (value, ranks) in enumerate(held.items())]
     more = f"\n  and {len(rows) - _ROWS_SHOWN} more rows" if len(rows) > _ROWS_SHOWN else ""
-    listed = table(rows[:_ROWS_SHOWN] or [("the order of the parameters", "differs")])
+    listed = table(rows[:_ROWS_SHOWN] or [("the order of the parameters", "", "differs")])
     raise ValueError(
         f"Settings that must agree differ between ranks:\n{listed}{more}\nBuild the same arguments and model on every "
         "rank. If a training argument differs on purpose, name it in ddp_may_differ."

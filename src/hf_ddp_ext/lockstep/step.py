@@ -34,6 +34,7 @@ class Step:
             self._gradients = Gradients(trainer.model, job.group, trainer.args.ddp_bucket_cap_mb)
             hooks.callback(self._gradients.close)
         self._reaches_stock = inside.stock_step(trainer)
+        self._has_own_loss = inside.overrides(trainer, "compute_loss")
         self._plan: Plan | None = None
         self._done: list[Any] = []
         self._restore_buffers: Callable[[], None] = lambda: None
@@ -145,13 +146,25 @@ class Step:
                 if self._foreign_collectives() != before:
                     self._session.talks = True
         if not reached:
-            say_once(
-                f"{type(trainer).__name__}.training_step does not call Trainer's. Ranks stay in step and gradients are "
-                "weighted by batch, but dividing the loss by the accumulation steps is left to it, and cannot be "
-                "guaranteed."
-            )
             loss = loss * (foreign_share * group.size)
+        if self._job.rank == 0 and plan.turns * group.size > 1:
+            self._note_limits(reached)
         return loss.detach().float().to(trainer.args.device)
+
+    def _note_limits(self, reached_stock: bool) -> None:
+        name = type(self._trainer).__name__
+        if not reached_stock:
+            say_once(
+                f"{name}.training_step does not call Trainer's. Ranks stay in step and batches are weighted by size, "
+                "but dividing the loss by the accumulation steps is left to it, and cannot be guaranteed."
+            )
+        elif self._has_own_loss:
+            say_once(
+                f"{name} has its own compute_loss, which is taken to be a mean over the batch's rows or tokens. If it "
+                "is not (class weights, in-batch negatives), the same result on any number of ranks cannot be "
+                "guaranteed.",
+                logging.INFO,
+            )
 
     def _foreign_collectives(self) -> int:
         return (self._job.group.collectives_started() or 0) - (self._gradients.launched if self._gradients else 0)

@@ -119,7 +119,7 @@ class Training:
         first = self._job.group.share(
             "the place to resume from", own and [own.epoch, own.steps_done, own.length, own.owed]
         )
-        mark = first and Bookmark(first[0], first[1], first[2], own and own.random, first[3])
+        mark = first and Bookmark(first[0], first[1], first[2], own.random if own else None, first[3])
         self._owed = mark.owed if mark else []
         feed.resume(mark, step, self._skip_data, self._restore)
 

@@ -8,7 +8,6 @@ import math
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 import optuna
@@ -155,34 +154,40 @@ class _Desk:
         self._serve(ServedTrial(trial, director.ledger), trial.number)
         director.busy.pop(self._index)
 
-        outcome = self._pending.arguments[1] if self._pending else {"end": "interrupted", "why": "the job was stopped"}
-        attrs = {"metrics": _for_json(outcome["metrics"])} if outcome.get("metrics") else {}
-        if outcome["end"] == "complete":
-            values = outcome["objective"] if isinstance(outcome["objective"], list) else [outcome["objective"]]
-            if len(values) != len(study.directions) or any(map(math.isnan, values)):
-                attrs["failure"] = (
-                    f"The objective was {outcome['objective']}, for {len(study.directions)} direction(s)."
-                )
+        stopped = {"end": "interrupted", "why": "the job was stopped"}
+        return self._settle(trial, self._pending.arguments[1] if self._pending else stopped)
+
+    def _settle(self, trial: optuna.Trial, outcome: dict[str, Any]) -> Any:
+        """Record how the trial ended, and return or raise what makes Optuna do the same."""
+        director, study = self._director, self._director.study
+
+        def record(**attrs: Any) -> None:
             internals.set_attrs(study, trial, attrs, {})
+
+        if outcome.get("metrics"):
+            record(metrics=_for_json(outcome["metrics"]))
+        if outcome["end"] == "pruned":
+            raise optuna.TrialPruned
+        if outcome["end"] == "complete":
+            objective, wanted = outcome["objective"], len(study.directions)
+            values = objective if isinstance(objective, list) else [objective]
+            if len(values) != wanted or any(map(math.isnan, values)):
+                record(failure=f"The objective was {objective}, for {wanted} direction(s).")
             if outcome["checkpoint"]:
                 director.ledger.note(trial, best=outcome["checkpoint"])
-            return outcome["objective"]
-        if outcome["end"] == "pruned":
-            internals.set_attrs(study, trial, attrs, {})
-            raise optuna.TrialPruned
+            return objective
+        why = outcome.get("why")
         if outcome["end"] == "failed":
             report = Report(**outcome["report"])
-            if director.failure is None or asdict(director.failure) != outcome["report"]:
-                attrs |= {"failure": report.cause, "failed_rank": report.rank, "traceback": report.traceback}
-                if report.verdict == "raise":
-                    director.fail(report)
-                if report.error_type != "builtins:KeyboardInterrupt":
-                    internals.set_attrs(study, trial, attrs, {})
-                    raise TrialFailed(report.cause) from _RankTraceback(f"\n{report.traceback}")
-            outcome = {"why": report.cause}
-        director.preempted |= outcome.get("end") == "preempted"
-        why = f"Interrupted: {outcome['why']}. It runs again when the study is resumed."
-        internals.set_attrs(study, trial, attrs | {"failure": why}, {})
+            why, from_another_group = report.cause, report == director.failure
+            if report.verdict == "raise":
+                director.fail(report)
+            if not from_another_group and report.error_type != "builtins:KeyboardInterrupt":
+                record(failure=report.cause, failed_rank=report.rank, traceback=report.traceback)
+                raise TrialFailed(report.cause) from _RankTraceback(f"\n{report.traceback}")
+        director.preempted |= outcome["end"] == "preempted"
+        why = f"Interrupted: {why}. It runs again when the study is resumed."
+        record(failure=why)
         director.ledger.note(trial, replaced=True)
         raise TrialFailed(why)
 

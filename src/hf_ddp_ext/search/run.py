@@ -1,5 +1,6 @@
 """`hyperparameter_search`, as every rank runs it."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -66,6 +67,7 @@ class _Search:
             self._open(hooks, len(groups), caller)
             job.group.meet("the opening of the study")
             hooks.enter_context(inside.without_callbacks(trainer, ProgressCallback))
+            hooks.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
             free_model(trainer)
             if len(groups) > 1:
                 self._regroup(f"{self._name}/{index}", groups[index])

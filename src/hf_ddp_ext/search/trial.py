@@ -96,7 +96,7 @@ class Trial:
     def _hook(self, hooks: Hooks, drawn: dict[str, Any]) -> None:
         trainer = self._trainer
         trainer.control = TrainerControl()
-        inside.restart_loggers(trainer)
+        inside.isolate_loggers(trainer, hooks)
         hooks.set(trainer, "hp_search_backend", HPSearchBackend.OPTUNA)
         hooks.set(trainer, "hp_space", lambda trial: {})  # already applied, and Trainer would truncate the values
         hooks.set(trainer, "hp_name", self._trial_name)

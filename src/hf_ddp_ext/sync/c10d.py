@@ -19,6 +19,13 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+def default_backend() -> str:
+    """One name such as "gloo", or a list such as "cuda:nccl,cpu:gloo" where devices differ."""
+    config = str(dist.get_backend_config())
+    names = {part.rpartition(":")[2] for part in config.split(",")}
+    return names.pop() if len(names) == 1 else config
+
+
 def default_timeout() -> float:
     group: Any = dist.group.WORLD
     with suppress(RuntimeError, AttributeError, IndexError):

@@ -47,7 +47,7 @@ class Group:
         """Changes with each failure and regrouping, so that no key in the store is read twice."""
         self.ops = 0
         self.torch_group: Any = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
-        self.backend = str(dist.get_backend()) if self.torch_group else "gloo"
+        self.backend = c10d.default_backend() if self.torch_group else "gloo"
         self._timeout = c10d.default_timeout() if self.torch_group else 0.0
         self._last_meeting: str | None = None
         self._severing = threading.Lock()
@@ -67,7 +67,8 @@ class Group:
         if "gloo" in self.backend or self.backend == "mpi":
             return torch.device("cpu")
         accelerator = torch.accelerator.current_accelerator()
-        return torch.device(accelerator.type if accelerator else "cuda", torch.accelerator.current_device_index())
+        kind = accelerator.type if accelerator else "cuda"
+        return torch.device(kind, torch.get_device_module(kind).current_device())
 
     def collectives_started(self) -> int | None:
         return c10d.collectives_started(self.torch_group) if self.size > 1 else 0

@@ -17,6 +17,7 @@ from hf_ddp_ext.sync import c10d
 from hf_ddp_ext.sync.join import DEFAULT_TIMEOUT_S, TIMEOUT_VARIABLE, Join
 
 _groups_started = 0
+_kept: list[object] = []
 
 
 def accelerator_type() -> str | None:
@@ -72,7 +73,10 @@ def start_group(place: Placement, use_cpu: bool, requested: str | None, timeout:
         via = f" over {joined.interface}" if joined.interface else ""
         logger.info(f"{place.size} ranks from {place.launcher}{via}; backend {backend or 'default'}: {reason}.")
     if backend not in ("gloo", "nccl"):
+        _kept.append(joined)  # accelerate's group will share the server, which must not close in between
         return
+    if backend == "nccl" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        backend = "cuda:nccl,cpu:gloo"  # offloading and full state dicts send CPU tensors
     if on_gpus:
         torch.cuda.set_device(local_ranks[place.rank] % torch.cuda.device_count())
     # Gloo's own limit for connecting is about five times `timeout`.

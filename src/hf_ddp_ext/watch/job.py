@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -75,7 +74,8 @@ class Job:
             self.group.meet(name)
             yield
             return
-        position.thread, position.call, position.trial = threading.get_ident(), name, None
+        position.follow_this_thread()
+        position.call, position.trial = name, None
         self._recorded = None
         position.mark(f"the start of {name}")
         try:
@@ -198,7 +198,10 @@ class Job:
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         report = None
         if error is not None:
-            report = self._report_of(error) or Report.of_exception(self.position.status(with_stack=False), error)
+            report = self._report_of(error)
+            if report is None and self._watcher and _is_socket_error(error):
+                report = self._find_cause(self._watcher, error)
+            report = report or Report.of_exception(self.position.status(with_stack=False), error)
         if not (self._watcher and self._box):
             if report and self._output_dir:
                 report.write(self._output_dir, first=True)

@@ -25,7 +25,7 @@ class Wait:
 class Position:
     def __init__(self, rank: int, group: Group, box: Blackbox | None) -> None:
         self._rank, self._group, self._box = rank, group, box
-        self.thread = threading.get_ident()
+        self.follow_this_thread()
         self.call: str | None = None
         self.trial: int | None = None
         self.step: int | None = None
@@ -36,6 +36,11 @@ class Position:
         """Seconds, advanced by the watcher. It stands still while the whole job is suspended."""
         self.progressed = 0.0
         self.mark(self.phase)
+
+    def follow_this_thread(self) -> None:
+        self.thread = threading.get_ident()
+        # Ray Train runs the script in a thread of this name, and the process lives on when it has returned.
+        self._thread_is_the_script = threading.current_thread().name.startswith("TrainingThread")
 
     def mark(self, phase: str, step: int | None = None) -> None:
         self.phase, self.progressed = phase, self.clock
@@ -58,6 +63,7 @@ class Position:
         if with_stack and status.quiet > 0.5:
             frames = stacks.of_frame(c10d.frame_of(self.thread))
             status.stack = stacks.describe(frames)
+            status.left |= not frames and self._thread_is_the_script
             if not wait and (foreign := stacks.collective_in(frames)):
                 status.foreign, status.collectives = foreign, group.collectives_started()
         return status

@@ -57,7 +57,7 @@ class Watcher:
         self._beats = 0
         self._alarms: tuple[int, str] = (0, "")
         self._turn: tuple[Any, float] = (None, 0.0)
-        self._memory: dict[str, int] = {}
+        self._memory: dict[str, Any] = {}
         self._launcher = psutil.Process(os.getppid()) if torchrun.is_elastic(os.environ) else None
         self._last_words: Callable[[Store], None] | None = None
         self._quiet, self._stopped = threading.Event(), threading.Event()
@@ -248,7 +248,7 @@ class Watcher:
 
     def _look_around(self) -> None:
         me = self._position.status(with_stack=False)
-        if me.call is None and me.op is None:
+        if not (me.call or me.op or self.socket_error):
             return
         for rank, neighbour in self._neighbours.by_rank.items():
             if neighbour.state() == "gone" and (other := self._refine(Status(rank))).call and not other.left:

@@ -1,0 +1,151 @@
+"""Costs that must not grow, and how long a failure takes to reach the other ranks.
+
+python benchmarks/scaling.py trials    our cost for each trial, at 100 and at 1,000 trials
+python benchmarks/scaling.py store     store traffic for each rank, with 16 and with 256 light clients
+python benchmarks/scaling.py failure   seconds from an exception on one rank until the others are free
+python benchmarks/scaling.py reader BANKING77_TRAIN_CSV
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import optuna
+import torch
+
+PROJECT = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(PROJECT / "tests"), str(PROJECT / "examples")]
+
+import toys  # noqa: E402
+from harness import Ranks  # noqa: E402
+
+
+def trials(ranks: Ranks) -> None:
+    def body(rank: int) -> list[float]:
+        starts: list[float] = []
+        trainer = toys.searcher(lambda: starts.append(time.perf_counter()) or toys.Regressor(), max_steps=2)
+        options = {"sampler": optuna.samplers.RandomSampler(0), "pruner": optuna.pruners.NopPruner()}
+        trainer.hyperparameter_search(toys.rate_space, n_trials=1001, storage="study.log", **options)
+        return [after - before for before, after in pairwise(starts)]
+
+    seconds = ranks.run(body, deadline=900)[0]
+    early, late = (1000 * statistics.median(seconds[end - 50 : end]) for end in (100, 1000))
+    print(f"A trial of two steps: {early:.1f} ms at 100 trials, {late:.1f} ms at 1,000; ratio {late / early:.2f}")
+
+
+def store(ranks: Ranks) -> None:
+    """Real watchers, each with a connection of its own, but in one process and with no model."""
+
+    def body(rank: int, count: int) -> list[str]:
+        from hf_ddp_ext.cluster import network
+        from hf_ddp_ext.sync import store as stores
+        from hf_ddp_ext.sync.group import Group
+        from hf_ddp_ext.watch.neighbours import Blackbox
+        from hf_ddp_ext.watch.position import Position, Wait
+        from hf_ddp_ext.watch.watcher import Watcher
+
+        tally: Counter[str] = Counter()
+
+        class Counting:
+            def __init__(self) -> None:
+                self._client = stores.connect("127.0.0.1", port, 60)
+
+            def clone(self) -> "Counting":
+                return Counting()
+
+            def __getattr__(self, name: str) -> Any:
+                def call(*args: Any) -> Any:
+                    result = getattr(self._client, name)(*args)
+                    tally.update(
+                        requests=1, bytes=sum(len(part) for part in (*args, result) if isinstance(part, str | bytes))
+                    )
+                    return result
+
+                return call
+
+        server = stores.serve(port := network.free_port())
+        clients = []
+        for index in range(count):
+            network.machine = lambda index=index: f"host {index}"
+            keys, box = stores.Store(Counting()), Blackbox()
+            group = Group(keys, None, index, count)
+            position = Position(index, group, box)
+            clients.append((position, Watcher(keys, index, count, group, position, box), box))
+        lines = []
+        for label in ("training", "all but one waiting"):
+            time.sleep(6)
+            tally.clear()
+            time.sleep(10)
+            requests, size = (tally[name] / count / 10 for name in ("requests", "bytes"))
+            lines.append(f"{count} ranks, {label}: {requests:.1f} requests and {size:.0f} bytes a second for each")
+            for position, _, _ in clients[1:]:
+                position.wait = Wait("a step", range(count), False, "all.0", 1, 0)
+        for _, watcher, box in clients:
+            watcher.stop()
+            box.remove()
+        del server
+        return lines
+
+    for count in (16, 256):
+        print(*ranks.run(lambda rank, count=count: body(rank, count), 1, deadline=300)[0], sep="\n")
+
+
+def failure(ranks: Ranks) -> None:
+    def body(rank: int) -> tuple[list[float], list[float]]:
+        numbers: list[int] = []
+        raised: list[float] = []
+        freed: list[float] = []
+
+        def step(state: Any, control: Any) -> None:
+            if numbers[-1] < 20 and rank == 1:
+                raised.append(time.time())
+                raise KeyError
+            if numbers[-1] >= 10 and numbers[-1] < 20:
+                torch.distributed.barrier()
+
+        spy = toys.On(step_end=step, train_end=lambda *_: freed.append(time.time()))
+        trainer = toys.searcher(
+            lambda trial: numbers.append(trial and trial.number) or toys.Regressor(), callbacks=[spy]
+        )
+        trainer.hyperparameter_search(toys.rate_space, n_trials=21, catch=KeyError)
+        return raised, freed
+
+    results = ranks.run(body, 3)
+    delays = [max(freed[number] for _, freed in results) - moment for number, moment in enumerate(results[1][0])]
+    print(
+        f"Until all of 3 ranks have a new group, at most: {max(delays[:10]):.2f} s from our own waits, "
+        f"{max(delays[10:]):.2f} s from a user's barrier"
+    )
+
+
+def reader(ranks: Ranks) -> None:
+    from common.tables import Column, read
+
+    header, _, rows = Path(sys.argv[2]).read_bytes().partition(b"\n")
+    wanted = [Column("", ["text"]), Column("", ["category"])]
+    for times in (1, 10):
+        (path := ranks.folder / "rows.csv").write_bytes(header + b"\n" + rows * times)
+        began = time.perf_counter()
+        read(path, wanted)
+        seconds = time.perf_counter() - began
+        tracemalloc.start()
+        read(path, wanted)
+        print(
+            f"{path.stat().st_size / 2**20:.1f} MiB: {seconds:.2f} s, "
+            f"{tracemalloc.get_traced_memory()[1] / 2**20:.0f} MiB at the peak"
+        )
+        tracemalloc.stop()
+
+
+if __name__ == "__main__":
+    benchmarks = {each.__name__: each for each in (trials, store, failure, reader)}
+    if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
+        raise SystemExit(__doc__)
+    with tempfile.TemporaryDirectory() as folder:
+        benchmarks[sys.argv[1]](Ranks(folder))
