@@ -49,7 +49,8 @@ class Command:
 
 def succeed(words, cwd, env=None, deadline=180):
     command = Command(words, cwd, env)
-    assert command.wait(deadline) == 0, command.output[-8000:]
+    code = command.wait(deadline)
+    assert code == 0, f"exit code {code}:\n{command.output[-8000:]}"
     return command.output
 
 

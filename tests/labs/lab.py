@@ -36,8 +36,15 @@ def need_namespaces():
     need(subprocess.run(["unshare", "-nmu", "true"], capture_output=True).returncode == 0, "root, to make namespaces")
 
 
-def isolated(words):
-    """The command in namespaces of its own, with loopback only. All that it starts ends with it."""
+def isolated(words, for_mpi=False):
+    """The command in namespaces of its own, with loopback only. All that it starts ends with it.
+
+    Open MPI will not start without another interface, so it gets a cable whose two ends are both inside.
+    """
     need_namespaces()
-    setup = "ip link set lo up && ip addr add 127.0.0.2/8 dev lo && " + shlex.join(map(str, words))
-    return ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", setup]
+    steps = ["ip link set lo up", "ip addr add 127.0.0.2/8 dev lo"]
+    if for_mpi:
+        steps += ["ip link add cable type veth peer name end", "ip addr add 10.77.0.1/24 dev cable"]
+        steps += ["ip link set cable up", "ip link set end up"]
+    script = " && ".join([*steps, shlex.join(map(str, words))])
+    return ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", script]

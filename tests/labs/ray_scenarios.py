@@ -182,6 +182,7 @@ def node_dies(cluster):
         wait_for((HERE / "waiting").exists, 300)
         cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
         cluster.add_node(num_cpus=2, node_ip_address="127.0.0.3")
+        time.sleep(600)  # the node's processes end with the thread that started them
 
     threading.Thread(target=replace_node, daemon=True).start()
     result = ours.run(train, use_gpu=False, resources_per_worker={"CPU": 2}, max_failures=2, run_config=config())
@@ -196,4 +197,6 @@ if __name__ == "__main__":
         )
     ray.init(two_nodes.address)
     globals()[sys.argv[1]](two_nodes)
+    ray.shutdown()
+    two_nodes.shutdown()
     print(sys.argv[1], "holds", flush=True)

@@ -119,4 +119,5 @@ def test_the_link_is_cut_during_training(hosts):
     nodes = [hosts.launch(index, SCRIPT, "forever", "--ddp_hang_timeout", 6) for index in range(2)]
     wait_for((hosts.folder / "training-1").exists, 120)
     hosts.do(1, "ip", "link", "set", "cable", "down")
-    all_fail(nodes, "why the job ended", "link", "node0", "node1")
+    all_fail(nodes, "why the job ended", "link")
+    assert "Rank 1 on node1" in nodes[0].output and "rank 0 on node0" in nodes[1].output.lower()

@@ -22,6 +22,8 @@ if sys.argv[1] == "torchrun":
     runner.get = lambda kind, *rest: get(runner.RunnerType.TorchDistributed, *rest)
 trainer.train()
 """
+# Parts of the toolkit know no other place. The mounts are seen inside the test's namespace only.
+AT_OPT_ML = 'mount -t tmpfs none /opt && mkdir /opt/ml && mount --bind "$0" /opt/ml && exec "$@"'
 FAULT = """
 import os, torch, transformers
 if os.environ.get("OMPI_COMM_WORLD_RANK") == "1":
@@ -48,13 +50,12 @@ def train(tmp_path):
     def run(launcher, fault=""):
         (code / "train.py").write_text(fault + (code / "train.py").read_text())
         values = launch_sagemaker.HYPERPARAMETERS | {
-            "output_dir": str(base / "checkpoints"),
             "sagemaker_program": "train.py",
         }
         values |= {"sagemaker_mpi_enabled": launcher == "mpi", "sagemaker_mpi_num_of_processes_per_host": 2}
-        values |= {"sagemaker_submit_directory": str(code), "sagemaker_distribution_instance_groups": ["all"]}
+        values |= {"sagemaker_submit_directory": "/opt/ml/code", "sagemaker_distribution_instance_groups": ["all"]}
         group = {"instance_group_name": "all", "instance_type": "local", "hosts": ["localhost"]}
-        resources = {"current_host": "localhost", "hosts": ["localhost"], "network_interface_name": "lo"}
+        resources = {"current_host": "localhost", "hosts": ["localhost"], "network_interface_name": "cable"}
         resources |= {"current_group_name": "all", "current_instance_group": "all", "instance_groups": [group]}
         files = {
             "hyperparameters": {name: json.dumps(value) for name, value in values.items()},
@@ -63,9 +64,9 @@ def train(tmp_path):
         }
         for name, content in files.items():
             (base / "input/config" / f"{name}.json").write_text(json.dumps(content))
-        env = lab.NO_PROXY | {"SAGEMAKER_BASE_DIR": str(base), "HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1"}
+        env = lab.NO_PROXY | {"HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1"}
         command = Command(
-            lab.isolated([sys.executable, "-c", TOOLKIT, launcher]),
+            lab.isolated(["sh", "-c", AT_OPT_ML, base, sys.executable, "-c", TOOLKIT, launcher], for_mpi=True),
             tmp_path,
             env | {"OMPI_MCA_rmaps_base_oversubscribe": "1"},
         )

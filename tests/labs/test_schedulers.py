@@ -28,7 +28,7 @@ MPI_AS_ROOT = {
 def test_two_ranks_train_one_model(tmp_path, launcher):
     if launcher[0] == "mpirun":
         lab.need_programs("mpirun")
-    succeed(lab.isolated([*launcher, SCRIPT, "train"]), tmp_path, MPI_AS_ROOT)
+    succeed(lab.isolated([*launcher, SCRIPT, "train"], for_mpi=launcher[0] == "mpirun"), tmp_path, MPI_AS_ROOT)
     count, result = results_in(tmp_path)
     assert count == 2 and result.startswith("2 ranks")
 

@@ -4,6 +4,7 @@
 straight to the controller's listeners instead, through private parts of Ray Train.
 """
 
+import asyncio
 import json
 import re
 import shutil
@@ -70,11 +71,18 @@ def _deliver(metrics: dict[str, Any], stored: Any) -> None:
     metrics = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in metrics.items()}
 
     def tell_listeners(controller: Any) -> None:  # runs in the controller, which need not have this package
+        from ray._private.worker import global_worker
+        from ray._raylet import PythonFunctionDescriptor
         from ray.train.v2._internal.execution.training_report import _TrainingReport
 
-        by_rank = [metrics if each == rank else {} for each in range(size)]
-        for listener in controller._report_handler._report_callbacks:
-            listener.after_report(_TrainingReport(checkpoint=stored, metrics=metrics, validation=False), by_rank)
+        async def tell() -> None:
+            by_rank = [metrics if each == rank else {} for each in range(size)]
+            for listener in controller._report_handler._report_callbacks:
+                listener.after_report(_TrainingReport(checkpoint=stored, metrics=metrics, validation=False), by_rank)
+
+        # This is a thread beside the controller's event loop, and the listeners belong to that loop.
+        loop, _ = global_worker.core_worker.get_event_loop(PythonFunctionDescriptor("", "", ""), "")
+        asyncio.run_coroutine_threadsafe(tell(), loop).result()
 
     try:
         ray.get(context.controller_actor.__ray_call__.remote(tell_listeners))

@@ -152,5 +152,6 @@ def _first_failure(error: Any) -> int:
     # A rank that was killed is the cause of the others' ends, even if one of those wrote the report.
     code = next((each for each in codes if each < 0 and each != -15), codes[0]) if message else codes[0]
     ended = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-    print(f"hf-ddp launch: {message or f'rank {rank} {ended}.'}", file=sys.stderr)
+    summary = message.partition("\n")[0] if message else f"rank {rank} {ended}."
+    print(f"hf-ddp launch: {summary}", file=sys.stderr)
     return int(128 - code if code < 0 else code)

@@ -50,6 +50,7 @@ class Group:
         self.backend = c10d.default_backend() if self.torch_group else "gloo"
         self._timeout = c10d.default_timeout() if self.torch_group else 0.0
         self._last_meeting: str | None = None
+        self._last_work: Any = None
         self._severing = threading.Lock()
         self._severed = False
         self._recovering = False
@@ -181,6 +182,9 @@ class Group:
                     pass
             self._observer.check()
         work.wait()
+        # Whoever drops a collective last frees its tensors, which takes the GIL. If that is gloo's thread, and the
+        # script has ended meanwhile, the process aborts.
+        self._last_work = work if self.backend == "gloo" else None
         self._observer.progress()
 
     def sever(self, name: str) -> None:
@@ -241,7 +245,7 @@ class Group:
         if broken and not self._severed:
             c10d.sever(self.torch_group, self.backend)
         c10d.discard(self.torch_group, self.backend, broken)
-        self.torch_group, self.members, self._severed = None, members, False
+        self.torch_group, self._last_work, self.members, self._severed = None, None, members, False
         c10d.start(self.backend, self._store.under(f"{name}/torch").for_torch(), self.rank, self.size, self._timeout)
         self.torch_group = dist.group.WORLD
 
@@ -251,5 +255,6 @@ class Group:
             broken = self._recovering or self._severed
             if broken and not self._severed:
                 c10d.sever(self.torch_group, self.backend)
+            time.sleep(0.05)  # lets go of the GIL, for other code's last collective; see `finish`
             c10d.discard(self.torch_group, self.backend, broken)
         self.torch_group = None

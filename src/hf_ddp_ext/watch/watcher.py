@@ -75,7 +75,7 @@ class Watcher:
     def take_stock(self) -> None:
         """When all ranks have met: learn what a report would need if the store were to go the next moment."""
         self._neighbours.refresh(self._store)
-        self._note_store_host(self._store)
+        self._beat(self._store)
 
     def stop(self, last_words: Callable[[Store], None] | None = None) -> None:
         self._last_words = last_words
@@ -108,9 +108,6 @@ class Watcher:
         self._beats += 1
         self._beat_at = self._position.clock
         store.set(f"status/{self._rank}", asdict(replace(self._position.status(), beat=self._beats, **self._memory)))
-        self._note_store_host(store)
-
-    def _note_store_host(self, store: Store) -> None:
         if known := store.peek("status/0"):
             self._store_host = Status(**known)
 
