@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -35,6 +34,10 @@ class DDPCallback(TrainerCallback):
         _refuse_unrelated_copies(args)
         entry.job_for(args)
 
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if logs and state.is_world_process_zero and ray_train.in_worker():
+            ray_train.report_logs(logs, state.global_step)
+
 
 def _callback_of(trainer: Any) -> DDPCallback | None:
     callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
@@ -55,7 +58,7 @@ def _refuse_unrelated_copies(args: Any) -> None:
 
 def _train(trainer: Any, stock: entry.Method, *args: Any, **kwargs: Any) -> Any:
     _refuse_unrelated_copies(trainer.args)
-    if "ray.train" in sys.modules and ray_train.in_worker():
+    if ray_train.in_worker():
         return ray_train.train(trainer, functools.partial(entry.train, trainer, stock), *args, **kwargs)
     return entry.train(trainer, stock, *args, **kwargs)
 
@@ -64,7 +67,7 @@ def _search(trainer: Any, stock: entry.Method, *args: Any, **kwargs: Any) -> Any
     _refuse_unrelated_copies(trainer.args)
     callback = _callback_of(trainer)
     run = functools.partial(search.search, trainer, stock, lambda study: setattr(callback, "study", study))
-    if "ray.train" in sys.modules and ray_train.in_worker():
+    if ray_train.in_worker():
         return ray_train.search(run, *args, **kwargs)
     return run(*args, **kwargs)
 

@@ -60,13 +60,16 @@ def test_trl_trains_on_uneven_shards_like_one_process_and_searches_lora_ranks(ra
         return weights(trainer.model), trainer.evaluate()["eval_loss"]
 
     def search(rank):
-        from peft import LoraConfig, get_peft_model
+        import trl
+        from peft import LoraConfig
 
         def model_init(trial):
-            size = trial.suggest_int("r", 1, 4) if trial else 2
-            return get_peft_model(
-                toys.LlamaForCausalLM.from_pretrained(folder), LoraConfig(r=size, task_type="CAUSAL_LM")
-            )
+            """SFTTrainer changes the model that it is built with, so each trial's comes from one too."""
+            adapter = LoraConfig(r=trial.suggest_int("r", 1, 4) if trial else 2, task_type="CAUSAL_LM")
+            rows = datasets.Dataset.from_list(shards[0])
+            return trl.SFTTrainer(
+                folder, trainer.args, train_dataset=rows, eval_dataset=rows, peft_config=adapter
+            ).model
 
         trainer = build(shards[0] * 3, model_init, **toys.KEEPING_BEST)
         return pruned_search(trainer), weights(trainer.model)

@@ -8,6 +8,7 @@ import asyncio
 import json
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 import weakref
@@ -38,7 +39,7 @@ def _context() -> Any:
 
 def in_worker() -> bool:
     try:
-        return _context() is not None
+        return "ray.train" in sys.modules and _context() is not None
     except (ImportError, RuntimeError):
         return False
 
@@ -53,6 +54,11 @@ def node_types() -> list[tuple[str, dict[str, float], int]]:
 
 def report(metrics: dict[str, Any], checkpoint: Any = None) -> None:
     _deliver(metrics, checkpoint and _upload(checkpoint, _new_name()))
+
+
+def report_logs(logs: dict[str, Any], step: int) -> None:
+    trial = jobs.current().position.trial
+    _deliver(logs | {"step": step} | ({} if trial is None else {"trial": trial}), None)
 
 
 def _new_name() -> str:
@@ -111,10 +117,7 @@ def train(
 
     def on_event(original: Callable[..., Any], event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
         control = original(event, args, state, control, **more)
-        if event == "on_log" and state.is_world_process_zero:
-            numbered = {"trial": trial.number} if hasattr(trial, "number") else {}
-            _deliver({**more["logs"], "step": state.global_step, **numbered}, None)
-        elif event == "on_save" and call is not None and not has_reporter:
+        if event == "on_save" and call is not None and not has_reporter:
             _report_checkpoint(trainer, call)
         return control
 
