@@ -6,6 +6,7 @@ python tests/faults.py --count 200 --seed 0
 import argparse
 import ctypes
 import faulthandler
+import functools
 import json
 import os
 import random
@@ -21,7 +22,7 @@ from pathlib import Path
 import torch
 
 import toys
-from harness import Ranks
+from harness import Hung, Ranks
 from hf_ddp_ext.lockstep.checkpoints import step_of
 from hf_ddp_ext.watch.report import FILE_NAME
 
@@ -80,7 +81,8 @@ def train(rank, fault=None, resume=None, **changes):
         "compute_metrics": lambda _: visit("metrics") or {},
         "data_collator": lambda rows: visit("data") or toys.collate(rows),
     }
-    settings = toys.KEEPING_BEST | {"max_steps": STEPS, "ddp_hang_timeout": HANG_TIMEOUT_S, "save_total_limit": 2}
+    settings = toys.KEEPING_BEST | {"max_steps": STEPS, "save_total_limit": 2}
+    settings |= {} if changes.get("stock") else {"ddp_hang_timeout": HANG_TIMEOUT_S}
     settings |= {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.2}}
     callbacks = [toys.On(step_end=lambda *_: visit("callback"))]
     model = toys.Regressor(spy=spy, dropout=0.2)
@@ -126,12 +128,26 @@ def draw(count, seed):
     ]
 
 
+def show_stock():
+    for kind in FAULTS:
+        with tempfile.TemporaryDirectory() as folder:
+            body = functools.partial(train, fault=(kind, 1, "callback", 5), stock=True)
+            try:
+                outcome = Ranks(folder).launch(body, 3, deadline=30, agent=True)
+                print(f"{kind:14} exit codes {outcome.codes} after {outcome.ended - toys.fired_at(folder):.1f} s")
+            except Hung:
+                print(f"{kind:14} silent, and still running after 30 s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2, help="jobs at a time")
+    parser.add_argument("--stock", action="store_true", help="show what stock Trainer does with each kind of fault")
     options = parser.parse_args()
+    if options.stock:
+        return show_stock()
     expected, seconds, failures = unbroken(), defaultdict(list), []
 
     def one(case):

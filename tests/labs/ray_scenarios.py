@@ -18,6 +18,7 @@ from ray.train import Checkpoint, RunConfig, ScalingConfig, UserCallback
 from ray.train.torch import TorchTrainer
 
 import hf_ddp_ext.ray as ours
+import test_docs
 import toys
 from harness import wait_for
 
@@ -158,6 +159,11 @@ def search_and_a_kill(cluster):
     best, states = result.return_value
     assert states == ["COMPLETE", "FAIL", "COMPLETE", "FAIL", "COMPLETE", "PRUNED"], states
     assert best.run_id == "0" and result.metrics_dataframe["best_run"].dropna().iloc[0]["objective"] == best.objective
+
+
+def the_manual(cluster):
+    (code,) = test_docs.blocks(test_docs.PROJECT / "docs" / "ray.md")
+    test_docs.run_block(code)
 
 
 def node_dies(cluster):
