@@ -2,7 +2,6 @@
 
 import os
 import signal
-from pathlib import Path
 
 import optuna
 
@@ -29,8 +28,7 @@ def search(rank, storage, stop=None, **options):
 
 def survives_a_kill(ranks, storage):
     unbroken, _ = ranks.run(lambda rank: search(rank, None))[0]
-    for folder in (ranks.folder / "out").iterdir():
-        folder.rename(Path(ranks.folder, folder.name))
+    # Its checkpoints stay where the next study will put its own, and must not be taken for those.
     assert all(ranks.launch(lambda rank: search(rank, storage, (signal.SIGKILL, [2], 5))).codes)
     trials, steps = ranks.run(lambda rank: search(rank, storage))[1]
     assert [trial.state.name for trial in trials] == ["COMPLETE", "COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]

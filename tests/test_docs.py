@@ -22,14 +22,18 @@ def run_block(code):
 
 
 # The Ray lab runs the block on Ray's page.
-@pytest.mark.parametrize("code", [pytest.param(code, id=page.stem) for page in PAGES if page.stem != "ray" for code in blocks(page)])
+@pytest.mark.parametrize(
+    "code", [pytest.param(code, id=page.stem) for page in PAGES if page.stem != "ray" for code in blocks(page)]
+)
 def test_a_python_block_runs_on_two_ranks(ranks, code):
     ranks.run(lambda rank: run_block(code))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
-    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text(encoding="utf-8"))):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text(encoding="utf-8"))
+    ):
         path = page.parent / target
         assert path.exists(), target
         if anchor:

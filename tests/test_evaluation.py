@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DistributedSampler
 
 import toys
@@ -112,3 +113,19 @@ def test_ranks_do_not_wait_for_each_other_between_batches(ranks):
         return trainer(Regressor(spy=spy), evaluation=points(80)).evaluate()["eval_loss"]
 
     assert ranks.agreed(body) == close_to(Regressor()(**collate(points(80)))["loss"].item())
+
+
+@pytest.mark.parametrize("by_node", [False, True])
+def test_a_datasets_stream_of_several_files_is_not_split_twice(ranks, by_node):
+    def body(rank):
+        stream = datasets.Dataset.from_list(sentences(16, 0, "tokens")).to_iterable_dataset(4)
+        stream = split_dataset_by_node(stream, rank, 2) if by_node else stream
+        labels = (
+            trainer(toys.language_model(), accelerator_config={"dispatch_batches": False}, per_device_eval_batch_size=3)
+            .predict(stream)
+            .label_ids
+        )
+        return [[token for token in row if token > 0] for row in labels.tolist()]
+
+    got, expected = ranks.agreed(body), [row["labels"] for row in sentences(16, 0, "tokens")]
+    assert sorted(got) == sorted(expected) and (by_node or got == expected)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import toys
 
@@ -13,6 +13,7 @@ def save_tiny(model, folder):
     words = ["[PAD]", "[END]", "[UNK]", *"the to a in is on will at and for it up my off lights door play".split()]  # noqa: SIM905
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("$A [END]", special_tokens=[("[END]", 1)])
     special = {"pad_token": "[PAD]", "eos_token": "[END]", "model_input_names": ["input_ids", "attention_mask"]}
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     model.save_pretrained(folder)

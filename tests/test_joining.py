@@ -1,12 +1,15 @@
 """Start-up on one host. labs/test_hosts.py has the faults that need several."""
 
 import socket
+import time
 
 import pytest
 import torch
 
 import toys
+from hf_ddp_ext.cluster.network import free_port
 from hf_ddp_ext.sync import join
+from hf_ddp_ext.sync.store import serve
 
 
 def refused(ranks, count, changes, prepare=lambda rank: None, limit=30):
@@ -62,3 +65,18 @@ def test_a_port_that_another_program_has(ranks):
 
 def test_an_interface_that_does_not_exist(ranks):
     assert all("127.0.0.1" in message for message in refused(ranks, 2, {"GLOO_SOCKET_IFNAME": "nowhere0"}))
+
+
+def test_a_store_that_outlives_its_ranks_can_be_joined_again_in_any_order(ranks):
+    port = free_port()
+    server = serve(port)
+    for late in (0, 1):
+        body = lambda rank, late=late: time.sleep(rank == late) or toys.trainer().train().global_step  # noqa: E731
+        env = lambda rank: {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}  # noqa: E731
+        assert ranks.agreed(body, env=env) == 6
+    del server
+
+
+def test_a_failed_start_reaches_the_launchers_error_file(ranks):
+    refused(ranks, 2, {"WORLD_SIZE": "3", "TORCHELASTIC_ERROR_FILE": "error.json"}, limit=1)
+    assert "missing rank 2" in (ranks.folder / "error.json").read_text()

@@ -68,3 +68,17 @@ def test_when_it_cannot_be_mended_all_ranks_get_one_message(ranks, auto, reason)
 
     for message in ranks.run(body, 3):
         assert all(part in message for part in ("Rank 2", "step 3", "x [4, 3]", reason, "per_device_train_batch_size"))
+
+
+def test_a_search_catches_an_evaluation_that_cannot_fit(ranks):
+    def body(rank):
+        def model_init(trial):
+            return Regressor(
+                spy=lambda hidden, row: trial.number == 0 and rank and not hidden.requires_grad and out_of_memory()
+            )
+
+        searched = toys.searcher(model_init, auto_find_batch_size=True)
+        searched.hyperparameter_search(toys.rate_space, n_trials=2, catch=torch.OutOfMemoryError)
+        return toys.states(searched)
+
+    assert ranks.agreed(body) == ["FAIL", "COMPLETE"]

@@ -39,6 +39,10 @@ def test_any_saving_gives_the_same_rows(tmp_path, content):
     assert read(tmp_path, content) == ROWS
 
 
+def test_windows_1252_that_looks_like_utf8_in_places(tmp_path):
+    assert read(tmp_path, "text,label\n„groß“,x\n".encode("cp1252")) == [("„groß“", "x")]
+
+
 def test_parquet(tmp_path):
     datasets.Dataset.from_list(RECORDS).to_parquet(tmp_path / "rows.parquet")
     assert data.rows_of(tmp_path / "rows.parquet", "training", WANTED) == ROWS

@@ -1,5 +1,6 @@
 """What a search promises when nothing fails. With two GPUs, each of these also runs on NCCL."""
 
+import pickle
 import time
 import weakref
 from pathlib import Path
@@ -322,3 +323,21 @@ def test_a_sharded_trainer_agrees_on_values_and_refuses_what_needs_plain_ddp(ran
         return best, states(trainer)
 
     assert "PRUNED" in ranks.agreed(body)[1]
+
+
+def test_user_code_may_pickle_the_study_and_use_it_when_the_best_model_is_built(ranks):
+    def body(rank):
+        def space(trial):
+            values = rate_space(trial)
+            assert values not in [other.params for other in trial.study.trials if other.number != trial.number]
+            assert len(trial.study.get_trials(states=[optuna.trial.TrialState.COMPLETE])) == trial.number
+            if trial.number == 1:
+                trial.study.stop()
+            return values
+
+        saved, trainer = [], searcher(**KEEPING_BEST | {"save_strategy": "best"})
+        best = trainer.hyperparameter_search(space, callbacks=[lambda study, trial: saved.append(pickle.dumps(study))])
+        assert [len(pickle.loads(data).trials) for data in saved] == ([1, 2] if rank == 0 else [])
+        assert trainer.evaluate()["eval_loss"] == close_to(best.objective)
+
+    ranks.run(body)

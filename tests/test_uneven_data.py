@@ -245,3 +245,49 @@ def test_a_layer_unfrozen_during_training_stays_equal(ranks):
         return weights(model.first)
 
     assert ranks.agreed(body) != weights(Regressor().first)
+
+
+def test_a_subclasss_second_backward_pass_is_averaged_too(ranks):
+    def body(rank, stock):
+        class Adversarial(toys.Trainer):
+            def training_step(self, model, inputs, num_items_in_batch=None):
+                loss = super().training_step(model, inputs, num_items_in_batch)
+                self.accelerator.backward(model(inputs["x"] + 0.1, inputs["labels"])["loss"])
+                return loss
+
+        trained = trainer(cls=Adversarial, stock=stock, ddp_bucket_cap_mb=0, **SGD)
+        trained.train()
+        return weights(trained.model)
+
+    assert ranks.agreed(lambda rank: body(rank, False)) == close_to(ranks.agreed(lambda rank: body(rank, True)))
+
+
+def test_a_distributed_samplers_padding_is_not_trained_on(ranks):
+    def body(rank):
+        seen, rows = [], points(7)
+        own = toys.loader(rows, 2, sampler=torch.utils.data.DistributedSampler(rows, 3, rank))
+        model = Regressor(spy=lambda hidden, row: seen.extend(row.tolist()))
+        trainer(model, toys.with_loader(own), max_steps=-1, num_train_epochs=1).train()
+        return seen
+
+    assert sorted(row for seen in ranks.run(body, 3) for row in seen) == list(range(7))
+
+
+def test_ending_the_last_epoch_early_ends_training(ranks):
+    def body(rank):
+        cut = toys.On(step_end=lambda state, control: setattr(control, "should_epoch_stop", state.global_step == 5))
+        own = toys.with_loader(list(toys.loader(points(16))))
+        return trainer(cls=own, callbacks=[cut], max_steps=-1, num_train_epochs=2).train().global_step
+
+    assert ranks.agreed(body) == 5
+
+
+def test_a_batch_with_no_labels_adds_nothing(ranks):
+    shards = [sentences(8, 0, "target"), [row | {"labels": [-100]} for row in sentences(8, 50)]]
+
+    def body(rank):
+        trained = trainer(toys.translator(), toys.with_loader(toys.loader(shards[rank])), max_steps=2, **SGD)
+        return trained.train().training_loss, weights(trained.model)
+
+    expected, losses = reference(toys.translator(), global_batches(shards, 4))
+    assert ranks.agreed(body) == (close_to(sum(losses) / 2), close_to(expected))

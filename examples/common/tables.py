@@ -117,7 +117,9 @@ def _decode(data: bytes) -> tuple[str, list[str]]:
         text = data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        partly_utf8 = not data.decode("utf-8", "ignore").isascii()
+        partly_utf8 = any(
+            not row.isascii() and "\ufffd" not in row for row in data.decode("utf-8", "replace").split("\n")
+        )
         if encoding or partly_utf8 or re.search(rb"[\x81\x8d\x8f\x90\x9d]", data):
             raise DataError(
                 f"line {line} is not in the same encoding as the rest, or in an unknown one. Save the file as UTF-8."

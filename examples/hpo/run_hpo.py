@@ -21,6 +21,12 @@ from common import data
 from hf_ddp_ext import DDPCallback, DDPTrainingArguments
 from hpo import intents, results
 
+DECISIVE = (
+    *("num_train_epochs", "max_steps", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "optim"),
+    *("lr_scheduler_type", "warmup_steps", "warmup_ratio", "max_grad_norm", "label_smoothing_factor", "bf16", "fp16"),
+    *("eval_strategy", "eval_steps", "metric_for_best_model", "greater_is_better"),
+)
+
 
 @dataclass
 class SearchArguments:
@@ -107,15 +113,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     )
     metric, output = f"eval_{args.metric_for_best_model.removeprefix('eval_')}", Path(args.output_dir)
     # A study is taken up again only by a command that poses the same problem.
-    problem = [
-        search.model_name_or_path,
-        search.use_lora,
-        metric,
-        args.num_train_epochs,
-        args.max_steps,
-        train,
-        validation,
-    ]
+    problem = [search.model_name_or_path, search.use_lora, data_options.max_seq_length, train, validation]
+    problem += [str(getattr(args, name, None)) for name in DECISIVE]
     study_name = f"hpo-{hashlib.sha256(json.dumps(problem).encode()).hexdigest()[:8]}"
     best = trainer.hyperparameter_search(
         hp_space,

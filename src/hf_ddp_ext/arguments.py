@@ -19,6 +19,8 @@ from hf_ddp_ext.lockstep.entry import job_for
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.search import values
 from hf_ddp_ext.sync import c10d, start
+from hf_ddp_ext.sync.join import JoinError
+from hf_ddp_ext.watch.report import Report
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -57,7 +59,11 @@ class DDPArgumentsMixin:
         contract.check()
         _validate(self)
         args: Any = self
-        requested, alone = args.ddp_backend, not _set_up(args)
+        try:
+            requested, alone = args.ddp_backend, not _set_up(args)
+        except (SetupError, JoinError) as error:
+            Report("start-up", str(error), "Correct this, and start the job again.").write(None, first=True)
+            raise
         if alone:
             args.ddp_backend = None  # accelerate would look for a group
         with values.noting_derived(args):
@@ -127,7 +133,9 @@ def _set_up(args: Any) -> bool:
                 say_once(warning)
             return False
         use_cpu = use_cpu or accelerator == "mps"  # no backend takes its tensors
-        start.start_group(place, use_cpu, args.ddp_backend, args.ddp_timeout, start.join_timeout(args.ddp_join_timeout))
+        outlasts = (args.ddp_hang_timeout or 0) > args.ddp_timeout
+        timeout = args.ddp_hang_timeout + 30 if outlasts else args.ddp_timeout
+        start.start_group(place, use_cpu, args.ddp_backend, timeout, start.join_timeout(args.ddp_join_timeout))
     if dist.is_initialized():
         _follow_group(args, use_cpu or accelerator in (None, "mps"))
     return True
@@ -141,6 +149,8 @@ def _follow_group(args: Any, on_cpu: bool) -> None:
     args.ddp_backend = in_use if in_use == "gloo" or (in_use == "nccl" and not on_cpu) else None
     args.use_cpu = args.use_cpu or on_cpu
     start.export_existing_group()
-    if not on_cpu and torch.cuda.is_available() and int(os.environ["LOCAL_RANK"]) >= torch.cuda.device_count():
-        # accelerate would give DDP the local rank as its device, which does not exist.
-        os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+    if not on_cpu and torch.cuda.is_available():
+        local_rank = int(os.environ["LOCAL_RANK"])
+        device = os.environ.get("ACCELERATE_TORCH_DEVICE", f"cuda:{local_rank % torch.cuda.device_count()}")
+        if device != f"cuda:{local_rank}":  # accelerate would give DDP the local rank as its device all the same
+            os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"

@@ -34,6 +34,9 @@ class DDPCallback(TrainerCallback):
         _refuse_unrelated_copies(args)
         entry.job_for(args)
 
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        entry.job_for(args).progress()
+
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if logs and state.is_world_process_zero and ray_train.in_worker():
             ray_train.report_logs(logs, state.global_step)

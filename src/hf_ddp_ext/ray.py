@@ -70,7 +70,8 @@ def run(
         failures = dataclasses.replace(failures, controller_failure_limit=_START_ATTEMPTS)
     if max_failures is not None:
         failures = dataclasses.replace(failures, max_failures=max_failures)
-    trainer_options.setdefault("torch_config", _RoutedTorchConfig())
+    shares_gpu = 0 < _needs(scaling).get("GPU", 0) < 1  # which NCCL does not allow
+    trainer_options.setdefault("torch_config", _RoutedTorchConfig(backend="gloo" if shares_gpu else None))
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     history = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
     try:
@@ -105,7 +106,7 @@ def check_resources(scaling_config: ScalingConfig, wait_timeout: float = 600) ->
         capacity.Node(f"{name} (autoscaled, at most {'any number' if count < 0 else count})", resources, count)
         for name, resources, count in ray_train.node_types()
     ]
-    largest = max(capacity.room(present, worker), capacity.room(possible, worker))
+    largest = max(capacity.room(nodes, worker, scaling_config.placement_strategy) for nodes in (present, possible))
     layout = capacity.describe(present + possible, workers, worker)
     if workers > largest:
         advice = f"The largest request that fits is num_workers={largest}."
@@ -153,6 +154,8 @@ def _present_nodes() -> list[capacity.Node]:
 
 def _needs(scaling: ScalingConfig) -> dict[str, float]:
     default = {"GPU": 1.0} if scaling.use_gpu else {"CPU": 1.0}
+    if scaling.accelerator_type:
+        default[f"accelerator_type:{scaling.accelerator_type}"] = 0.001  # as Ray asks for it
     return {name: need for name, need in (default | (scaling.resources_per_worker or {})).items() if need}
 
 

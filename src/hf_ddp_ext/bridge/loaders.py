@@ -3,19 +3,22 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 import torch
 from accelerate import skip_first_batches
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from hf_ddp_ext.bridge.hooks import Hooks
 
 _OPTIONS = (
     *("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "in_order"),
 )
-_TRUSTED_SAMPLERS = ("torch.", "accelerate.", "transformers.")
+_GIVEN = "hf_ddp_ext_dataset"
+_TRUSTED_SAMPLERS = (__name__, "torch.", "accelerate.", "transformers.")
 
 
 class Sharing(Enum):
@@ -41,8 +44,25 @@ def sharing(loader: Any) -> Sharing:
 
 
 def dataset_of(loader: Any) -> Any:
-    dataset = getattr(loader, "dataset", None)
+    """The whole data set, as it was given."""
+    dataset = getattr(loader, _GIVEN, None)
+    dataset = getattr(loader, "dataset", None) if dataset is None else dataset
     return dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
+
+
+def remember_datasets(accelerator: Any, hooks: Hooks) -> None:
+    """With dispatch_batches=False, accelerate swaps a datasets stream for a shard of it and keeps no trace."""
+
+    def prepare(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = original(loader, *args, **kwargs)
+        vars(prepared).setdefault(_GIVEN, dataset_of(loader))
+        return prepared
+
+    hooks.around(accelerator, "prepare_data_loader", prepare)
+
+
+def is_sharded_stream(loader: Any) -> bool:
+    return sharing(loader) is Sharing.OWN and dataset_of(loader) is not getattr(loader, "dataset", None)
 
 
 def is_split_by_node(dataset: Any) -> bool:
@@ -62,15 +82,15 @@ def splits_batches(loader: Any) -> bool:
     return any(getattr(holder, "split_batches", False) is True for holder in holders)
 
 
-def rebuild(loader: Any, dataset: Any = None, **changes: Any) -> DataLoader[Any]:
+def rebuild(loader: Any, **changes: Any) -> DataLoader[Any]:
     """A plain loader with this one's collator and workers."""
     options = {name: getattr(loader, name) for name in _OPTIONS if hasattr(loader, name)}
     if "batch_sampler" in changes and isinstance(loader.sampler, BatchSampler):
         changes |= {"sampler": changes.pop("batch_sampler"), "batch_size": loader.batch_size}
-    return DataLoader(dataset_of(loader) if dataset is None else dataset, **(options | changes))
+    return DataLoader(dataset_of(loader), **(options | changes))
 
 
-def whole(loader: Any, ranks: int, dataset: Any = None, keep_last: bool = False) -> DataLoader[Any]:
+def whole(loader: Any, ranks: int, keep_last: bool = False) -> DataLoader[Any]:
     """The loader as it was before accelerate shared it out, with batches of one rank's size."""
     if not isinstance(dataset_of(loader), IterableDataset):
         sampler = batch_sampler_of(loader)
@@ -81,7 +101,7 @@ def whole(loader: Any, ranks: int, dataset: Any = None, keep_last: bool = False)
     size = loader.batch_size
     if size and isinstance(loader, DataLoaderDispatcher) and loader.split_batches:
         size //= ranks
-    return rebuild(loader, dataset, batch_size=size, drop_last=loader.drop_last and not keep_last)
+    return rebuild(loader, batch_size=size, drop_last=loader.drop_last and not keep_last)
 
 
 def length_is_exact(loader: Any) -> bool:
@@ -124,6 +144,34 @@ def generators_of(loader: Any) -> list[torch.Generator]:
 def torch_loader_of(loader: Any) -> DataLoader[Any] | None:
     inner = getattr(loader, "base_dataloader", loader)
     return inner if isinstance(inner, DataLoader) else None
+
+
+def without_repeats(loader: Any) -> Any:
+    """A user's loader, less the rows that its DistributedSampler repeats to make the ranks even."""
+    sampler = getattr(loader, "sampler", None)
+    if type(loader) is not DataLoader or type(sampler) is not DistributedSampler or sampler.drop_last:
+        return loader
+    trimmed = _Trimmed(sampler, len(range(sampler.rank, len(loader.dataset), sampler.num_replicas)))  # type: ignore[arg-type]
+    return (
+        rebuild(loader, sampler=trimmed, batch_size=loader.batch_size, drop_last=loader.drop_last)
+        if len(trimmed) < len(sampler)
+        else loader
+    )
+
+
+@dataclass
+class _Trimmed:
+    sampler: Any
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[int]:
+        return islice(self.sampler, self.length)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
 
 
 class _Listed(list[list[int]]):

@@ -73,14 +73,16 @@ def count_items(trainer: Any, batch: Any) -> int | None:
     return None if count is None else int(count)
 
 
-def shifts_labels(trainer: Any) -> bool:
-    """A causal model never predicts its first label."""
+def label_kind(trainer: Any) -> str:
+    """One of "shifted" (the first label is never predicted), "unaligned" (CTC, a loss by row) and "plain"."""
     model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return False
     names = [cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")]
+    if any(name.endswith("ForCTC") for name in names):
+        return "unaligned"
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return "plain"
     causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-    return causal or bool(getattr(trainer, "_loss_shifts_labels", False))
+    return "shifted" if causal or getattr(trainer, "_loss_shifts_labels", False) else "plain"
 
 
 def loss_is_already_scaled(trainer: Any, counted: bool) -> bool:

@@ -1,7 +1,7 @@
 """How many workers fit on a set of nodes. A worker cannot be split between two."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hf_ddp_ext.log import table
 
@@ -22,7 +22,11 @@ class Node:
         return each * (_NO_LIMIT if self.count < 0 else self.count)
 
 
-def room(nodes: Sequence[Node], worker: Mapping[str, float]) -> int:
+def room(nodes: Sequence[Node], worker: Mapping[str, float], strategy: str = "PACK") -> int:
+    if strategy == "STRICT_PACK":  # all on one node
+        return max((replace(node, count=1).room(worker) for node in nodes), default=0)
+    if strategy == "STRICT_SPREAD":  # one on each
+        return sum(min(node.room(worker), _NO_LIMIT if node.count < 0 else node.count) for node in nodes)
     return sum(node.room(worker) for node in nodes)
 
 

@@ -16,6 +16,5 @@ def agent_hosts_store(env: Env) -> bool:
     return env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def attempt(env: Env) -> str:
-    """The agent's store outlives a restart, so keys carry this."""
+def restarts(env: Env) -> str:
     return env.get("TORCHELASTIC_RESTART_COUNT", "0")

@@ -24,14 +24,14 @@ def rows(batch: Any) -> int:
     return 0
 
 
-def targets(batch: Any, shifted: bool) -> int | None:
+def targets(batch: Any, kind: str) -> int | None:
     """How many class or token labels a mean loss is taken over. None if the batch has other labels, or none."""
-    if not isinstance(batch, Mapping):
+    if not isinstance(batch, Mapping) or kind == "unaligned":
         return None
     labels = batch.get("shift_labels")
     if labels is None:
         labels = batch.get("labels")
-        if shifted and isinstance(labels, torch.Tensor) and labels.dim() > 1:
+        if kind == "shifted" and isinstance(labels, torch.Tensor) and labels.dim() > 1:
             labels = labels[..., 1:]
     if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
         return None

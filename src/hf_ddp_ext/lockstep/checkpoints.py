@@ -28,12 +28,17 @@ def step_of(checkpoint: str | Path) -> int | None:
         return None
 
 
-def latest(group: Group, folders: Sequence[str], with_optimizer: bool = False) -> tuple[str | None, list[int]]:
+def stamp(checkpoint: Path) -> str:
+    """Tells a checkpoint from a later one of the same name."""
+    with suppress(OSError):
+        return f"{checkpoint.name}@{(checkpoint / _STATE_FILE).stat().st_mtime_ns}"
+    return checkpoint.name
+
+
+def latest(group: Group, folders: Sequence[str], usable: Callable[[Path], bool] = bool) -> tuple[str | None, list[int]]:
     """Collective: the last whole checkpoint that all ranks have, and else the ranks that have any."""
     paths = [path for folder in folders if Path(folder).is_dir() for path in Path(folder).iterdir()]
-    named = [path for path in paths if re.fullmatch(r"checkpoint-\d+", path.name)]
-    if with_optimizer:  # without it, as after save_only_model, going on would not give the same weights
-        named = [path for path in named if any(path.glob("optimizer*")) or any(path.glob("global_step*"))]
+    named = [path for path in paths if re.fullmatch(r"checkpoint-\d+", path.name) and usable(path)]
     whole = {step: str(path) for path in named if (step := step_of(path)) is not None}
     steps = group.exchange("the choice of a checkpoint", sorted(whole))
     common = set(whole).intersection(*steps)

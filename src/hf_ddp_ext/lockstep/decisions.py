@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from hf_ddp_ext.bridge import contract
 from hf_ddp_ext.bridge.hooks import Hooks
 from hf_ddp_ext.lockstep import session
@@ -114,6 +116,11 @@ class Decisions:
         except Preempted:
             before.restore([])  # the resumed job evaluates again, and must draw the same numbers
             self._trainer.control.should_evaluate = True
+            raise
+        except RuntimeError as error:
+            # Trainer wraps it to say that auto_find_batch_size does not cover evaluation, which here it does.
+            if type(error) is RuntimeError and isinstance(error.__cause__, torch.OutOfMemoryError):
+                raise error.__cause__ from None
             raise
         if session.of(self._trainer).evaluations == evaluations and self._job.size > 1 and self._job.rank == 0:
             say_once(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from hf_ddp_ext.bridge import loaders
 from hf_ddp_ext.bridge import trainer as inside
 from hf_ddp_ext.bridge.hooks import Hooks
 from hf_ddp_ext.lockstep import session
@@ -60,6 +61,7 @@ def _with_shared_metrics(name: str) -> Method:
                     share_metrics(job.group, unshared.pop())
                 return original(*given, **named)
 
+            loaders.remember_datasets(trainer.accelerator, hooks)
             hooks.after(trainer, "evaluation_loop", lambda output: unshared.append(output.metrics))
             hooks.around(trainer, "log", share_first)
             hooks.around(trainer.callback_handler, "on_predict", share_first)

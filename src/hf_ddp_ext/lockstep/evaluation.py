@@ -46,7 +46,7 @@ class Evaluation:
     def __init__(self, trainer: Any, job: Job, loader: Any, keeps_outputs: bool) -> None:
         self._trainer, self._job, self._group, args = trainer, job, job.group, trainer.args
         self._source, self._indices = rows.for_evaluation(trainer, loader, job.group)
-        self._session, self._shifted = session.of(trainer), inside.shifts_labels(trainer)
+        self._session, self._labels = session.of(trainer), inside.label_kind(trainer)
         self._included = list(args.include_for_metrics)
         self._by_batch = args.batch_eval_metrics and trainer.compute_metrics is not None
         self._keeps_outputs = keeps_outputs or not args.batch_eval_metrics
@@ -142,7 +142,7 @@ class Evaluation:
 
     def _count(self, original: Callable[..., Any], samples: list[Any], device: Any) -> Any:
         """Some versions of Trainer count a causal model's first label too, which would make its mean too small."""
-        count, exact = original(samples, device), batches.targets(samples[0], self._shifted)
+        count, exact = original(samples, device), batches.targets(samples[0], self._labels)
         return count if count is None or exact is None else torch.tensor(max(exact, 1), device=device)
 
     def _predict(self, original: Callable[..., Any], model: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -169,7 +169,6 @@ class Evaluation:
                     if record.get("on_cpu"):
                         break
                     record.update(map_leaves(_to_cpu, record), on_cpu=True)
-        self._job.progress()
         return None, None, None
 
     def _record(self, batch: Any, loss: Any, logits: Any, labels: Any) -> Record:
@@ -179,7 +178,7 @@ class Evaluation:
         inputs = None
         if "inputs" in self._included:
             inputs = dict(batch) if self._by_batch else batch[getattr(trainer.model, "main_input_name", "input_ids")]
-        count, weight = batches.rows(batch), batches.targets(batch, self._shifted)
+        count, weight = batches.rows(batch), batches.targets(batch, self._labels)
         return {
             "place": self._turn * self._group.size + self._group.rank,
             "rows": count,

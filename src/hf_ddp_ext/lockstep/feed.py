@@ -70,7 +70,7 @@ class Feed:
     def __init__(self, trainer: Any, job: Job, prepared: Any, source: Source) -> None:
         self._trainer, self._job, self._prepared, self.source = trainer, job, prepared, source
         self._accumulation = trainer.args.gradient_accumulation_steps
-        self._shifted = inside.shifts_labels(trainer)
+        self._labels = inside.label_kind(trainer)
         self._may_talk = session.may_talk(trainer)
         self._own_length = source.length()
         trusted = loaders.length_is_exact(source.loader) and source.sharing in (Sharing.OWN, Sharing.SPLIT)
@@ -105,6 +105,11 @@ class Feed:
             return not any(offer.batches for offer in self._offers)
         return self.exact and self.steps_done == self.steps_per_epoch
 
+    @property
+    def is_in_last_epoch(self) -> bool:
+        """Only where Trainer, which was told of endless epochs, cannot know."""
+        return bool(self._estimated and self.epoch + 1 >= self._trainer.args.num_train_epochs)
+
     def total_steps(self, planned: int) -> int:
         """Trainer's number of steps, unless an earlier job has corrected the length that it rests on."""
         if not self._estimated or self.length == self._stated_length:
@@ -118,7 +123,7 @@ class Feed:
     def measure(self, batch: Any) -> tuple[int | None, int]:
         """The batch's num_items_in_batch, if Trainer would pass one, and its weight in the loss."""
         count = inside.count_items(self._trainer, batch) if isinstance(batch, Mapping) else None
-        weight = count if count is not None else batches.targets(batch, self._shifted)
+        weight = batches.targets(batch, self._labels) if count is None or self._labels == "unaligned" else count
         return count, max(batches.rows(batch), 1) if weight is None else weight
 
     # Epochs and resuming.

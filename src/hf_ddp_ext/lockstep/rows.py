@@ -15,7 +15,7 @@ def for_evaluation(trainer: Any, loader: Any, group: Group) -> tuple[Source, lis
 
     Batch n of all is batch n // ranks of rank n % ranks.
     """
-    sharing = loaders.sharing(loader)
+    sharing = Sharing.STRIDED if loaders.is_sharded_stream(loader) else loaders.sharing(loader)
     if (shard := ray_shard(loader, trainer.args.eval_batch_size)) is not None:
         return Source(shard, Sharing.OWN, group.rank, group.size), None
     batches = None

@@ -82,13 +82,15 @@ def is_presharded(trainer: Any) -> bool:
 
 def for_training(trainer: Any, loader: Any, group: Group, fold: int | None) -> Source:
     sharing = loaders.sharing(loader)
+    if getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance" and (fold or is_presharded(trainer)):
+        raise ValueError(
+            'train_sampling_strategy="batch_rebalance" shares out the data by itself, so it cannot be used with '
+            'presharded data or ranks_per_trial. Use "group_by_length".'
+        )
     if (shard := ray_shard(loader, trainer.args.train_batch_size)) is not None:
         loader, sharing = shard, Sharing.OWN
     elif is_presharded(trainer) and hasattr(loader, "base_dataloader"):
-        # accelerate may have put a shard of a datasets stream in place of the stream.
-        given = trainer.train_dataset
-        dataset = given if type(given) is type(loader.dataset) and hasattr(given, "n_shards") else None
-        loader, sharing = loaders.whole(loader, group.size, dataset), Sharing.OWN
+        loader, sharing = loaders.whole(loader, group.size), Sharing.OWN
     elif sharing in (Sharing.DISPATCHED, Sharing.STRIDED):
         loader = loaders.whole(loader, group.size)
     elif sharing is Sharing.SPLIT:
@@ -99,4 +101,6 @@ def for_training(trainer: Any, loader: Any, group: Group, fold: int | None) -> S
             even = trainer.accelerator.even_batches
             folded = loaders.Folded(loaders.batch_sampler_of(loader), group.rank, group.size, fold, even)
             loader = loaders.rebuild(loader, batch_sampler=folded)
+    else:
+        loader = loaders.without_repeats(loader)
     return Source(loader, sharing, group.rank, group.size)

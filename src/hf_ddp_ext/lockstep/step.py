@@ -33,7 +33,7 @@ class Step:
         if job.group.size > 1:
             self._gradients = Gradients(trainer.model, job.group, trainer.args.ddp_bucket_cap_mb)
             hooks.callback(self._gradients.close)
-        self._reaches_stock = inside.stock_step(trainer)
+        self._has_own_step = not inside.stock_step(trainer)
         self._has_own_loss = inside.overrides(trainer, "compute_loss")
         self._plan: Plan | None = None
         self._done: list[Any] = []
@@ -113,29 +113,32 @@ class Step:
         trainer, group = self._trainer, self._job.group
         count, weight = self._feed.measure(piece)
         share = weight / plan.weight if plan.weight else batches.rows(piece) / max(plan.rows, 1)
-        reached = False
+        reached = in_stock = False
 
         def stock(step: StepFunction, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-            nonlocal reached
-            reached = self._reaches_stock = True
+            nonlocal reached, in_stock
+            reached = in_stock = True
             turns = plan.turns if inside.loss_is_already_scaled(trainer, count is not None) else 1
             inside.set_accumulation(trainer, turns)
             with Hooks() as hooks:
                 hooks.around(trainer.accelerator, "backward", lambda go, loss, **kw: go(loss * (share * turns), **kw))
                 loss = step(model, inputs, self._as_count(count, turns))
+            in_stock = False
             self._note_difference(plan, loss, count, share, turns)
             return loss * (share * turns * group.size)
 
-        # A training_step that does not call Trainer's is taken to be right for one process and equal batches.
+        # A subclass's own backward passes are taken to be right for one process and equal batches.
         foreign_share = share * plan.turns
         before = self._foreign_collectives()
         with Hooks() as hooks:
             hooks.set(trainer.args, "average_tokens_across_devices", False)
             hooks.set(self._session, "step", stock)
-            if not self._reaches_stock and foreign_share != 1:
+            if self._has_own_step and foreign_share != 1:
                 for parameter in trainer.model.parameters():
                     if parameter.requires_grad:
-                        hooks.callback(parameter.register_hook(lambda g: g if reached else g * foreign_share).remove)
+                        hooks.callback(
+                            parameter.register_hook(lambda g: None if in_stock else g * foreign_share).remove
+                        )
             if self._gradients:
                 self._gradients.begin_pass(overlap)
             inside.set_accumulation(trainer, plan.turns)
@@ -149,6 +152,8 @@ class Step:
             loss = loss * (foreign_share * group.size)
         if self._job.rank == 0 and plan.turns * group.size > 1:
             self._note_limits(reached)
+        if not share:
+            loss = torch.zeros(())  # the mean over no labels is NaN, and adds nothing
         return loss.detach().float().to(trainer.args.device)
 
     def _note_limits(self, reached_stock: bool) -> None:

@@ -51,8 +51,8 @@ class Training:
     def run(self, train: Callable[[Any], Any], resume: Any) -> Any:
         trainer, hooks, group = self._trainer, self._hooks, self._job.group
         if resume is True:
-            resume = checkpoints.choose(group, trainer.args.output_dir) if not self._unsupported else True
-        if resume and resume is not True:
+            resume = checkpoints.choose(group, trainer.args.output_dir)
+        if resume:
             self._checkpoint, self._resumed_step = str(resume), checkpoints.step_of(resume)
         self._job.position.step = None
         self._job.position.mark("building the model")
@@ -102,6 +102,7 @@ class Training:
             return loader
         with Hooks() as while_building:
             fold, self._merged_from = folding.keep_global_batch(trainer, self._hooks, while_building)
+            loaders.remember_datasets(trainer.accelerator, while_building)
             dataset = trainer.train_dataset
             empty = sources.is_presharded(trainer) and has_length(dataset) and len(dataset) == 0
             prepared = [] if empty and not inside.overrides(trainer, "get_train_dataloader") else original()
@@ -188,6 +189,8 @@ class Training:
             state.epoch = feed.epochs_done()
         elif event == "on_epoch_end":
             self._decisions.epoch_has_ended = True
+            if feed and feed.is_in_last_epoch:
+                self._trainer.control.should_training_stop = True
         elif event == "on_train_end":
             self._end(state)
 

@@ -14,6 +14,7 @@ from transformers.trainer_utils import default_hp_space_optuna
 from hf_ddp_ext.bridge import trainer as inside
 from hf_ddp_ext.lockstep import checkpoints
 from hf_ddp_ext.log import logger
+from hf_ddp_ext.search import optuna_internals as internals
 from hf_ddp_ext.search import values
 from hf_ddp_ext.search.ledger import record_of
 from hf_ddp_ext.search.options import Options
@@ -26,7 +27,7 @@ def build_fresh(trainer: Any) -> None:
     inside.adopt_model(trainer, trainer.call_model_init(None))
 
 
-def load(trainer: Any, job: Job, options: Options, best: optuna.trial.FrozenTrial) -> bool:
+def load(trainer: Any, job: Job, options: Options, study: optuna.Study, best: optuna.trial.FrozenTrial) -> bool:
     """Collective: build the best trial's model on all ranks, with the weights from whichever rank has them."""
     job.position.mark("loading the best model")
     folder, host, rank = record_of(best).get("best") or ("", None, None)
@@ -43,7 +44,11 @@ def load(trainer: Any, job: Job, options: Options, best: optuna.trial.FrozenTria
                 f"The checkpoint of the best trial, {best.number}, {why}: {path}. trainer.model is untrained."
             )
         return False
-    trial = optuna.trial.FixedTrial(best.params, best.number)
+    trial: Any = optuna.trial.FixedTrial(best.params, best.number)
+    # The study as this trial first saw it, for code that looks for repeats or stops the search.
+    earlier = study.get_trials(deepcopy=False)[: best.number]
+    trial.study = internals.copy_in_memory(study.study_name, study.directions, earlier, study.user_attrs)
+    trial.study.stop = tuple
     for key, value in best.user_attrs.items():
         trial.set_user_attr(key, value)
     with values.applied(trainer, (options.hp_space or default_hp_space_optuna)(trial)):

@@ -147,7 +147,7 @@ class _Desk:
         losers = [folder for folder in director.losers() if folder not in self._removed]
         self._removed.update(losers)
         order = {"number": trial.number, "losers": losers, "several_objectives": len(study.directions) > 1}
-        order |= {"folders": record.get("folders", []), "reported": record.get("reported", {})}
+        order |= {"folders": [], "strangers": [], "reported": {}} | record
         order["maximizes"] = study.directions[0] == optuna.study.StudyDirection.MAXIMIZE
         director.busy[self._index] = self._pending.arguments[0]
         self._listener.answer(self._pending, order)

@@ -89,7 +89,7 @@ class Ledger:
 
     def queue_again(self, trial: FrozenTrial) -> None:
         record, attrs = record_of(trial), trial.system_attrs
-        passed_on: dict[str, Any] = {key: record[key] for key in ("deaths", "folders") if key in record}
+        passed_on: dict[str, Any] = {key: record[key] for key in ("deaths", "folders", "strangers") if key in record}
         reported = {str(step): value for step, value in trial.intermediate_values.items() if value - value == 0}
         passed_on["reported"] = record.get("reported", {}) | reported
         system = {key: attrs[key] for key in _INHERITED if key in attrs}

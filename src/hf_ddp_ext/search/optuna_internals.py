@@ -1,10 +1,12 @@
 """The private parts of Optuna that we use. Its public API cannot edit a trial that another process began."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
+
+from hf_ddp_ext.bridge.hooks import Hooks
 
 
 def is_in_memory(study: optuna.Study) -> bool:
@@ -59,6 +61,13 @@ def copy_in_memory(
     for key, value in attrs.items():
         storage.set_study_user_attr(study_id, key, value)
     return optuna.load_study(study_name=name, storage=storage)
+
+
+def redirect_stop(study: optuna.Study, stop: Callable[[], None], hooks: Hooks) -> None:
+    """The study can still be pickled meanwhile, as Optuna callbacks often do."""
+    ours = ("stop", "__getstate__")
+    hooks.set(study, "stop", stop)
+    hooks.around(study, "__getstate__", lambda state: {key: value for key, value in state().items() if key not in ours})
 
 
 def become(study: optuna.Study, other: optuna.Study) -> None:

@@ -87,10 +87,10 @@ class _Search:
             lines = [self._keys.under(f"line/{index}") for index in range(groups)]
             as_lines = self._trainer.args.disable_tqdm and not options.show_progress_bar
             self._director = Director(study, options, job, lines, as_lines)
-            hooks.set(study, "stop", self._director.stop)
+            internals.redirect_stop(study, self._director.stop, hooks)
             hooks.callback(self._director.close)
         elif study is not None:
-            hooks.set(study, "stop", SharedStudy(caller).stop)
+            internals.redirect_stop(study, SharedStudy(caller).stop, hooks)
 
     def _regroup(self, family: str, members: list[int]) -> None:
         job = self._job
@@ -134,7 +134,7 @@ class _Search:
         if summary["failure"] or not winners:
             self._raise(summary["failure"], study)
         several = len(study.directions) > 1
-        if not (trainer.args.load_best_model_at_end and best.load(trainer, job, options, winners[0])):
+        if not (trainer.args.load_best_model_at_end and best.load(trainer, job, options, study, winners[0])):
             best.build_fresh(trainer)
         runs = [BestRun(str(trial.number), trial.values if several else trial.value, trial.params) for trial in winners]
         return runs if several else runs[0]

@@ -6,6 +6,7 @@ import socket
 import weakref
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import optuna
@@ -126,7 +127,11 @@ class Trial:
         if self._name is None:
             self._name = self._options.hp_name(trial) if self._options.hp_name else f"run-{trial.number}"
             if self._leads:
-                self._shared.note(folders=[*self._order["folders"], self._name])
+                folders, strangers = self._order["folders"], self._order["strangers"]
+                if self._name not in folders:  # an earlier study may have used the same folder
+                    found = Path(self._trainer.args.output_dir, self._name).glob("checkpoint-*")
+                    folders, strangers = [*folders, self._name], [*strangers, *map(checkpoints.stamp, found)]
+                self._shared.note(folders=folders, strangers=strangers)
         return self._name
 
     def _checkpoint(self) -> str | None:
@@ -134,13 +139,18 @@ class Trial:
         if not self._order["folders"]:
             return None
         folders = [os.path.join(self._trainer.args.output_dir, name) for name in self._order["folders"]]
-        checkpoint, _ = checkpoints.latest(self._job.group, folders, with_optimizer=True)
+        checkpoint, _ = checkpoints.latest(self._job.group, folders, self._can_resume_from)
         if checkpoint and self._leads:
             logger.info(f"Trial {self._shared.number} goes on from {checkpoint}.")
             for step, value in self._order["reported"].items():
                 if int(step) <= (checkpoints.step_of(checkpoint) or 0):
                     self._shared.report(value, int(step))
         return checkpoint
+
+    def _can_resume_from(self, checkpoint: Path) -> bool:
+        """Without the optimizer, as after save_only_model, going on would not give the same weights."""
+        has_optimizer = any(checkpoint.glob("optimizer*")) or any(checkpoint.glob("global_step*"))
+        return has_optimizer and checkpoints.stamp(checkpoint) not in self._order["strangers"]
 
     def _event(self, original: Callable[..., Any], event: str, args: Any, *rest: Any, **kwargs: Any) -> Any:
         if event == "on_train_begin":
@@ -167,7 +177,8 @@ class Trial:
 
     def _keep_best(self, is_best: bool) -> None:
         if is_best and self._trainer.args.load_best_model_at_end:
-            self._best = self._last
+            self._best, state = self._last, self._trainer.state
+            state.best_global_step = state.global_step  # transformers 4 leaves it unset for save_strategy="best"
             self._trainer.control.should_save = True  # the score must belong to weights that exist
 
     def _scored_metrics(self) -> dict[str, Any] | None:

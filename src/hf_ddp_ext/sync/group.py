@@ -53,7 +53,7 @@ class Group:
         self._last_work: Any = None
         self._severing = threading.Lock()
         self._severed = False
-        self._recovering = False
+        self._recovering = self._left_one_undone = self._connected = False
 
     @property
     def rank(self) -> int:
@@ -180,7 +180,12 @@ class Group:
                     break
                 except RuntimeError:
                     pass
-            self._observer.check()
+            try:
+                self._observer.check()
+            except BaseException:
+                # With two backends, torch counts the collectives of one only, so `recover` could miss this.
+                self._left_one_undone = ":" in self.backend
+                raise
         work.wait()
         # Whoever drops a collective last frees its tensors, which takes the GIL. If that is gloo's thread, and the
         # script has ended meanwhile, the process aborts.
@@ -206,7 +211,7 @@ class Group:
         if self.size > 1:
             keys = self._store.under(f"{self.name}/recover")
             with self._observer.waiting("recovery from the failure", self.members):
-                started = self.collectives_started()
+                started = None if self._left_one_undone else self.collectives_started()
                 if self._severed or started is None or keys.claim("collectives", started) != started:
                     keys.set("broken", True)
                 if not self._everyone_came(keys, patience):
@@ -248,6 +253,14 @@ class Group:
         self.torch_group, self._last_work, self.members, self._severed = None, None, members, False
         c10d.start(self.backend, self._store.under(f"{name}/torch").for_torch(), self.rank, self.size, self._timeout)
         self.torch_group = dist.group.WORLD
+        self._left_one_undone = self._connected = False
+        self.connect()
+
+    def connect(self) -> None:
+        """NCCL connects in its first collective, where it cannot be aborted. Do that while all are known to be here."""
+        if not self._connected and self.size > 1 and "nccl" in self.backend:
+            dist.all_reduce(torch.zeros(1, device="cuda"))
+        self._connected = True
 
     def close(self) -> None:
         """At exit: gloo's threads can abort an interpreter that shuts down around them."""

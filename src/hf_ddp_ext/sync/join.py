@@ -65,14 +65,18 @@ class Join:
     interface: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     """Passed on to all the others."""
+    store_is_reused: bool = False
+    """It may hold the keys of an earlier attempt, as torchrun's does after a restart."""
 
     def run(self) -> Joined:
         """Returns once all have come and every host reaches every other. Raises JoinError on all that came."""
         self._began, self._next_note = time.monotonic(), _FIRST_NOTE_S
         chosen = network.address_of(self.interface.split(",")[0]) if self.interface else None
         raw = self._reach_master()
-        self._keys = Store(raw, self.prefix).under("join")
         try:
+            if self.store_is_reused:
+                self.prefix += f"{self._agree_on_attempt(Store(raw, self.prefix))}/"
+            self._keys = Store(raw, self.prefix).under("join")
             members = self._register()
             address = chosen or self._own_address(members)
             joined = Joined(Store(raw, self.prefix), members, self.interface or network.interface_with(address))
@@ -86,6 +90,22 @@ class Join:
                 f"The master at {self.host}:{self.port} went away during start-up. Its own output has the cause."
             ) from error
         return joined
+
+    def _agree_on_attempt(self, keys: Store) -> int:
+        """Index 0 begins a new one. torchrun's own count will not do: nodes that restart for other reasons differ."""
+        if self.index == 0:
+            return keys.add("attempts")
+        attempt = 0
+
+        def is_new() -> bool:
+            nonlocal attempt
+            attempt = keys.add("attempts", 0)
+            return attempt > 0 and not any(
+                keys.peek(f"{attempt}/join/{key}") for key in ("error", "member/complete", f"member/{self.index}")
+            )
+
+        self._until(is_new, lambda: f"missing {self.noun} 0. Check that it has started and has not crashed")
+        return attempt
 
     def _reach_master(self) -> Any:
         taken = False
@@ -167,6 +187,7 @@ class Join:
         """Everyone's `stage/INDEX`. The last to come makes the list, so the rest read one key and not all."""
         if self._keys.add(f"{stage}s") == self.size:
             self._keys.set(f"{stage}/all", [self._keys.peek(f"{stage}/{index}") for index in range(self.size)])
+            self._keys.set(f"{stage}/complete", True)
 
         def describe() -> str:
             missing = [index for index in range(self.size) if self._keys.peek(f"{stage}/{index}") is None]
@@ -176,7 +197,7 @@ class Join:
                 f"`{network.firewall_rule(None, self.port)}`)"
             )
 
-        self._until(lambda: self._keys.peek(f"{stage}/all") is not None, describe)
+        self._until(lambda: self._keys.peek(f"{stage}/complete"), describe)
         return list(self._keys.peek(f"{stage}/all"))
 
     def _own_address(self, members: list[dict[str, Any]]) -> str:

@@ -17,7 +17,13 @@ from hf_ddp_ext.sync import c10d
 from hf_ddp_ext.sync.join import DEFAULT_TIMEOUT_S, TIMEOUT_VARIABLE, Join
 
 _groups_started = 0
+_attempt: str | None = None
 _kept: list[object] = []
+
+
+def attempt() -> str:
+    """Tells this run of the script from earlier ones that used the same store."""
+    return _attempt or torchrun.restarts(os.environ)
 
 
 def accelerator_type() -> str | None:
@@ -41,12 +47,12 @@ def join_timeout(given: float | None) -> float:
 
 def start_group(place: Placement, use_cpu: bool, requested: str | None, timeout: float, join_limit: float) -> None:
     """Join the other ranks, export torch's variables, and start the group unless that is accelerate's to do."""
-    global _groups_started
+    global _groups_started, _attempt
     _groups_started += 1
     on_gpus = hardware(use_cpu).accelerator == "cuda"
     assert place.master_addr and place.master_port
     known = place.interface if place.interface in network.interfaces() else None
-    joined = Join(
+    join = Join(
         noun="rank",
         index=place.rank,
         size=place.size,
@@ -54,10 +60,12 @@ def start_group(place: Placement, use_cpu: bool, requested: str | None, timeout:
         port=place.master_port,
         serves=place.rank == 0 and not torchrun.agent_hosts_store(os.environ),
         timeout=join_limit,
-        prefix=f"hf_ddp_ext/start/{torchrun.attempt(os.environ)}.{_groups_started}/",
+        prefix=f"hf_ddp_ext/start/{_groups_started}/",
         interface=os.environ.get("GLOO_SOCKET_IFNAME") or (known if place.local_size != place.size else None),
         facts={"local_rank": place.local_rank, "gpus": _gpu_ids() if on_gpus else []},
-    ).run()
+        store_is_reused=torchrun.agent_hosts_store(os.environ),
+    )
+    joined, _attempt = join.run(), join.prefix.replace("/", ".")
     local_ranks = _local_ranks(joined.members)
     neighbours = sum(member["stack"] == network.network_stack() for member in joined.members)
     place = replace(place, local_rank=local_ranks[place.rank], local_size=place.local_size or neighbours)
@@ -79,6 +87,8 @@ def start_group(place: Placement, use_cpu: bool, requested: str | None, timeout:
         backend = "cuda:nccl,cpu:gloo"  # offloading and full state dicts send CPU tensors
     if on_gpus:
         torch.cuda.set_device(local_ranks[place.rank] % torch.cuda.device_count())
+    if "nccl" in backend:
+        timeout += 30  # NCCL's watchdog ends the process without a cause, so ours must come first
     # Gloo's own limit for connecting is about five times `timeout`.
     bound = threading.Timer(max(join_limit, 30), _give_up, [place, joined.interface])
     bound.daemon = True

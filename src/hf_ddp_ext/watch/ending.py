@@ -40,7 +40,7 @@ class Ending:
             report = self._publish(report)
         self._exit(report)
 
-    def follow(self, report: Report, store: Store) -> None:
+    def follow(self, report: Report, store: Store | None) -> None:
         """End this rank as another has decided. Does not return."""
         self._begin(store)
         self._neighbours.claim(asdict(report))  # for neighbours that lose the store before they read it

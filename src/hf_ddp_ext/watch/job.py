@@ -11,7 +11,7 @@ from dataclasses import asdict
 import torch.distributed as dist
 
 from hf_ddp_ext.cluster import torchrun
-from hf_ddp_ext.sync import c10d
+from hf_ddp_ext.sync import c10d, start
 from hf_ddp_ext.sync.group import Group
 from hf_ddp_ext.sync.store import MemoryStore, Store
 from hf_ddp_ext.watch.neighbours import Blackbox
@@ -39,7 +39,7 @@ def current() -> "Job":
     if _current is None or _current.pid != os.getpid():
         if world is not None and world.size() > 1:
             _jobs_started += 1
-            prefix = f"hf_ddp_ext/job/{torchrun.attempt(os.environ)}.{_jobs_started}/"
+            prefix = f"hf_ddp_ext/job/{start.attempt()}.{_jobs_started}/"
             _current = Job(Store(c10d.default_store(), prefix).reconnect(), world.rank(), world.size())
         else:
             _current = Job(Store(MemoryStore()), 0, 1)
@@ -86,6 +86,7 @@ class Job:
                     self.group.meet(name)
                     if self._watcher:
                         self._watcher.take_stock()
+                        self.group.connect()
                     yield
                 except Preempted:
                     self._signalled = False

@@ -59,11 +59,10 @@ class Position:
         if wait:
             status.op, status.group, status.ops, status.collectives = wait.op, wait.group, wait.ops, wait.collectives
         else:
-            status.group, status.ops = group.name, group.ops
+            status.group, status.ops, status.collectives = group.name, group.ops, group.collectives_started()
         if with_stack and status.quiet > 0.5:
             frames = stacks.of_frame(c10d.frame_of(self.thread))
             status.stack = stacks.describe(frames)
             status.left |= not frames and self._thread_is_the_script
-            if not wait and (foreign := stacks.collective_in(frames)):
-                status.foreign, status.collectives = foreign, group.collectives_started()
+            status.foreign = None if wait else stacks.collective_in(frames)
         return status

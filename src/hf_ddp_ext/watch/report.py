@@ -25,7 +25,7 @@ MEMORY_ADVICE = (
 @dataclass
 class Report:
     kind: str
-    """One of exception, hang, deadlock, exit, vanished, network."""
+    """One of exception, hang, deadlock, exit, vanished, network, start-up."""
     cause: str
     remedy: str
     rank: int | None = None

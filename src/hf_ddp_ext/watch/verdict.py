@@ -22,6 +22,19 @@ class Stall:
     can_end_job: bool
 
 
+def infer_waits(statuses: Sequence[Status]) -> None:
+    """A rank queues an NCCL collective and blocks later, anywhere. It waits if some rank has not queued as many."""
+    counts = [each.collectives for each in statuses if each.collectives is not None]
+    for each in statuses:
+        if (
+            each.call
+            and not each.op
+            and each.quiet > SILENT_AFTER_S
+            and (each.collectives or 0) > min(counts, default=0)
+        ):
+            each.foreign = each.foreign or "a collective"
+
+
 def certain(me: Status, others: Sequence[Status]) -> Report | None:
     """A report if the wait of `me` can never end."""
     for other in others:
@@ -72,7 +85,9 @@ def stall(me: Status, others: Sequence[Status], patient: bool) -> Stall | None:
         worst = max(late, key=lambda other: idle[other.rank])
         seconds = min(me.quiet, idle[worst.rank])
         late = [other for other in late if idle[other.rank] >= seconds / 2]
-        waiting = name_ranks(each.rank for each in (me, *others) if each not in late and (each.op or each is me))
+        waiting = name_ranks(
+            each.rank for each in (me, *others) if each not in late and (each.op or each.foreign or each is me)
+        )
         cause = (
             f"{sentence(worst.who)} has made no progress for {seconds:.0f} s in {worst.where}{_symptom(worst)}. "
             f"Waiting for it in {op}: {waiting}."

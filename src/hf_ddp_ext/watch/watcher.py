@@ -5,6 +5,7 @@ It can block for good when the store's host freezes, so the other, which keeps t
 """
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -34,6 +35,7 @@ _WARN_EVERY_S = 600.0
 _GRACE_S = {"gloo": 0.2}
 _ABORT_GRACE_S = 10.0
 _ABORT_LIMIT_S = 15.0
+_FREEING_LIMIT_S = 30.0
 
 
 class Watcher:
@@ -52,6 +54,7 @@ class Watcher:
         self._seen: dict[int, tuple[int, float]] = {}
         self._store_host = Status(0, host="the master's host", phase="an unknown place")
         self._store_error = False
+        self._fatal: Report | None = None
         self._last_contact = self._beat_at = self._warned_at = 0.0
         self._failed_at = self._aborting_since = 0.0
         self._beats = 0
@@ -131,7 +134,8 @@ class Watcher:
 
     def _follow(self, report: Report, store: Store) -> None:
         if self._position.call is None and self._position.wait is None and report.kind == "exception":
-            self.failure = (self._group.name, report)  # work that needs no peer, such as saving, may finish
+            # Work that needs no peer, such as saving, may finish.
+            self.failure, self._fatal = (self._group.name, report), report
         else:
             self.ending.follow(report, store)
 
@@ -148,7 +152,8 @@ class Watcher:
 
     def _judge(self, store: Store) -> None:
         wait, me = self._position.wait, self._position.status()
-        waiting = wait or (me.foreign and me.call) or self.socket_error
+        may_be_queued = self._group.backend != "gloo" and me.quiet > verdict.SILENT_AFTER_S
+        waiting = wait or (me.call and (me.foreign or may_be_queued)) or self.socket_error
         if not waiting or (me.quiet < BEAT_S and not self.socket_error):
             self._seen.clear()
             return
@@ -158,27 +163,43 @@ class Watcher:
         others = [self._read(rank, store.peek(f"status/{rank}")) for rank in ranks if rank != self._rank]
         if self._position.wait is not wait or self._position.clock - self._position.progressed < me.quiet:
             return  # it ended while we were reading
+        if may_be_queued:
+            verdict.infer_waits([me, *(other for other in others if other.group == me.group)])
+        if not (wait or me.foreign or self.socket_error):
+            store.delete(self._turn_key(me))  # this is a late rank, or none is
+            return
         failure = self.failure[1] if self.failure and self.failure[0] == me.group else None
         if failure is None and (report := verdict.certain(me, others)):
             self.ending.end(report, store)
-        if self.socket_error and "imed out" not in self.socket_error:
+        if failure and any(
+            (other.foreign or other.op)
+            and other.op != me.op
+            and other.group == me.group
+            and min(other.quiet, me.quiet) > _FREEING_LIMIT_S
+            for other in others
+        ):
+            failure.details.append("Some ranks could not be freed from the collective that they were waiting in.")
+            self.ending.end(replace(failure), store)
+        if self.socket_error and not re.search("timed out|timing out", self.socket_error, re.IGNORECASE):
             if silent := [other for other in others if other.silent > verdict.SILENT_AFTER_S]:
                 self.ending.end(verdict.departure(silent[0], me), store)
             return
         stall = verdict.stall(me, others, patient=bool(wait and wait.patient))
         if stall is None:
             return
-        stuck = failure is not None and any(other.foreign for other in others) and stall.seconds > 30
         if failure:
             stall.report.details.insert(0, f"First cause: {failure.cause}")
-        if stuck or self.socket_error or (stall.can_end_job and 0 < self.hang_timeout <= stall.seconds):
+        if self.socket_error or (stall.can_end_job and 0 < self.hang_timeout <= stall.seconds):
             self.ending.end(stall.report, store)
         elif stall.can_end_job or not self.preemptions:
             self._warn(stall.report, stall.seconds, stall.can_end_job)
 
+    def _turn_key(self, me: Status) -> str:
+        return f"judge/{me.group.rsplit('.', 1)[0]}/{me.op is None}"
+
     def _my_turn(self, store: Store, me: Status) -> bool:
         """One waiting rank of each group reads all statuses, and another takes over if it stops doing so."""
-        key, now = f"judge/{me.group.rsplit('.', 1)[0]}/{me.op is None}", self._position.clock
+        key, now = self._turn_key(me), self._position.clock
         holder = store.peek(key)
         if holder != self._turn[0]:
             self._turn = (holder, now)
@@ -246,6 +267,8 @@ class Watcher:
     def _look_around(self) -> None:
         me = self._position.status(with_stack=False)
         if not (me.call or me.op or self.socket_error):
+            if self._fatal and self._position.status().foreign:
+                self.ending.follow(self._fatal, self.working_store)
             return
         for rank, neighbour in self._neighbours.by_rank.items():
             if neighbour.state() == "gone" and (other := self._refine(Status(rank))).call and not other.left:
