@@ -78,6 +78,14 @@ def test_unseen_labels_are_counted(tmp_path, capsys):
     assert "2 validation rows have a label unseen" in capsys.readouterr().out
 
 
+def test_labels_that_look_alike_are_pointed_out(tmp_path, capsys):
+    from hpo import intents
+
+    (tmp_path / "a.csv").write_text("text,label\na,lights\nb,Lights.\nc,music\n")
+    assert len(intents.load(intents.DataArguments(train_file=str(tmp_path / "a.csv")), 0)[2]) == 3
+    assert "'Lights.' and 'lights'" in capsys.readouterr().out
+
+
 def test_summarization_trains_resumes_and_predicts_the_same_on_any_ranks(ranks):
     model, output = save_tiny(toys.translator(), ranks.folder / "tiny"), ranks.folder / "out"
     settings = {"model_name_or_path": model, "output_dir": "out", "max_target_length": 6, "report_to": "none"}

@@ -7,6 +7,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 MAX_ROW_CHARS = 5_000_000
 _HEADER_WITHIN_ROWS = 50
 _DELIMITERS = ",;\t|"
+_JSON_START = re.compile(r'\s*(\[\s*[\[{\]]|\{\s*["}])')
 _NOT_TEXT = {b"PK\x03\x04": "an Excel workbook or a zip archive", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
 _NOT_TEXT |= {b"\x1f\x8b": "compressed with gzip", b"%PDF": "a PDF"}
 _BYTE_ORDER_MARKS = (
@@ -54,8 +56,7 @@ def read(path: str | Path, wanted: Sequence[Column]) -> Table:
         text, notes = _decode(data)
         del data
         _refuse_long_line(text)
-        is_json = re.match(r'\s*(\[\s*[\[{\]]|\{\s*["}])', text)
-        table = from_records(_json_records(text), wanted) if is_json else _from_delimited(text, wanted)
+        table = from_records(_json_records(text), wanted) if _JSON_START.match(text) else _from_delimited(text, wanted)
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except DataError as error:
@@ -128,7 +129,10 @@ def _decode(data: bytes) -> tuple[str, list[str]]:
         notes.append(f"line {line} is not UTF-8, so the file was read as Windows-1252")
     text = text.lstrip("\ufeff").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
-        raise DataError("it is not a text file. Save it as CSV, JSON or Parquet.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DataError(f"line {line} has a NUL byte. Remove it, or if this is no text file, save it as CSV or JSON.")
+    if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):  # pasted with its Markdown fence
+        text = re.sub("```.*", "", text, count=1).rstrip().removesuffix("```")
     if not text.strip():
         raise DataError("it is empty.")
     return text, notes
@@ -186,6 +190,8 @@ def _from_delimited(text: str, wanted: Sequence[Column]) -> Table:
     rows = [(n, mark, _split_line(line, mark)) for n, line in enumerate(lines) for mark in _DELIMITERS]
     fits = [(n, mark, cells) for n, mark, cells in rows if _locate(cells, wanted) is not None]
     if not fits:
+        if records := _json_below_title(text, lines):
+            return from_records(records, wanted)
         likeliest = max(
             rows[: 10 * len(_DELIMITERS)], key=lambda row: (min(sum(map(bool, row[2])), 2), -row[0], len(row[2]))
         )
@@ -198,6 +204,17 @@ def _from_delimited(text: str, wanted: Sequence[Column]) -> Table:
         if mark != "\t" or any(line.count("\t") != len(header) - 1 for line in text.split("\n")[first:] if line):
             raise
         return _read_rows(text, first, mark, header, indices, csv.QUOTE_NONE)  # TSV often has no quoting at all
+
+
+def _json_below_title(text: str, first_lines: list[str]) -> list[Mapping[str, Any]]:
+    start = 0
+    for line in first_lines:
+        if _JSON_START.match(text, start):
+            with suppress(DataError):  # it was a cell of a delimited file after all
+                return list(_json_records(text[start:]))
+            break
+        start += len(line) + 1
+    return []
 
 
 def _split_line(line: str, mark: str) -> list[str]:

@@ -1,6 +1,7 @@
 """The classifier's data: its options, and the labelled rows that they lead to."""
 
 import random
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,6 +45,7 @@ def load(options: DataArguments, seed: int) -> tuple[Rows, Rows, list[str]]:
     labels = sorted({label for _, label in train})
     if len(labels) < 2:
         raise DataError(f"The training data has one label only, {labels[0]!r}. Check --label_column.")
+    _note_lookalikes(labels)
     if validation_source is None:
         cut = max(1, int(len(train) * _HELD_OUT))
         train, validation = train[cut:], train[:cut]
@@ -65,6 +67,14 @@ def _sources(options: DataArguments) -> tuple[Any, Any]:
     if options.validation_file and not train:
         raise DataError("--validation_file needs --train_file.")
     return train or SHIPPED, options.validation_file or data.channel_file("validation")
+
+
+def _note_lookalikes(labels: list[str]) -> None:
+    spellings: dict[str, list[str]] = {}
+    for label in labels:
+        spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), []).append(label)
+    if alike := [" and ".join(map(repr, group)) for group in spellings.values() if len(group) > 1]:
+        data.say(f"Note: these labels look alike but are separate classes: {'; '.join(alike[:5])}.")
 
 
 def _with_known_labels(rows: Rows, known: set[str]) -> Rows:
