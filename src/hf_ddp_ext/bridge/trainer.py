@@ -1,5 +1,6 @@
 """Reading and setting a Trainer's private state."""
 
+import functools
 import sys
 import time
 from collections.abc import Iterator
@@ -127,6 +128,14 @@ def log_save_evaluate(trainer: Any, trial: Any, ignore_keys: list[str] | None) -
 
 def run_dir(trainer: Any, trial: Any) -> str:
     return str(trainer._get_output_dir(trial))
+
+
+@functools.cache
+def allow_resuming_on_cpu() -> None:
+    """On several CPU ranks, transformers 4 loads the optimizer onto "cpu:0", which torch.load does not know."""
+    torch.serialization.register_package(
+        1000, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
 
 
 def load_random_state(trainer: Any, checkpoint: str) -> None:

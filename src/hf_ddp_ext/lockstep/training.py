@@ -54,6 +54,7 @@ class Training:
             resume = checkpoints.choose(group, trainer.args.output_dir)
         if resume:
             self._checkpoint, self._resumed_step = str(resume), checkpoints.step_of(resume)
+            inside.allow_resuming_on_cpu()
         self._job.position.step = None
         self._job.position.mark("building the model")
         with hooks:
