@@ -74,8 +74,14 @@ def test_even_data_gives_stock_weights_to_the_last_bit(ranks, labels):
 def test_a_loss_that_ignores_its_count_does_not_scale_and_says_so_once(ranks):
     def body(rank, size, accumulation):
         settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
-        trained = trainer(toys.classifier(), train=sentences(36), **settings | SGD)
-        trained.model_accepts_loss_kwargs = True  # as it is from transformers 5 on
+        model = toys.classifier()
+        forward = model.forward
+        # Takes the count and drops it, as BERT's own does from transformers 5 on.
+        model.forward = lambda input_ids, attention_mask, labels, **ignored: forward(
+            input_ids, attention_mask, labels=labels
+        )
+        trained = trainer(model, train=sentences(36), **settings | SGD)
+        assert trained.model_accepts_loss_kwargs
         return trained.train().training_loss, weights(trained.model)
 
     alone = ranks.agreed(lambda rank: body(rank, 12, 1), 1)
