@@ -86,14 +86,14 @@ def test_sentence_transformers_trains_like_stock_and_searches(ranks):
     folder = save_tiny(toys.classifier().bert, ranks.folder / "tiny")
     pairs = {"anchor": [text(n) for n in range(32)], "positive": [text(n + 8) for n in range(32)]}
 
-    def build(stock=False):
+    def build(stock=False, **changes):
         import sentence_transformers as st
         from sentence_transformers.losses import MultipleNegativesRankingLoss
 
         class Arguments(DDPArgumentsMixin, st.SentenceTransformerTrainingArguments):
             pass
 
-        args = (st.SentenceTransformerTrainingArguments if stock else Arguments)(**SETTINGS)
+        args = (st.SentenceTransformerTrainingArguments if stock else Arguments)(**SETTINGS | changes)
         data = datasets.Dataset.from_dict(pairs)
         return st.SentenceTransformerTrainer(
             model_init=lambda: st.SentenceTransformer(folder, device="cpu"),
@@ -109,8 +109,17 @@ def test_sentence_transformers_trains_like_stock_and_searches(ranks):
         trainer.train()
         return weights(trainer.model)
 
+    def search(rank):
+        """Its loss holds a model, which must be each trial's own, and the best one afterwards."""
+        trainer = build(**toys.KEEPING_BEST)
+        untrained, states = trainer.evaluate()["eval_loss"], pruned_search(trainer)
+        scores = [min(trial.intermediate_values.values()) for trial in toys.study_of(trainer).trials]
+        return untrained, states, scores, trainer.evaluate()["eval_loss"]
+
     assert ranks.agreed(lambda rank: train(False)) == close_to(ranks.agreed(lambda rank: train(True)))
-    assert ranks.agreed(lambda rank: pruned_search(build())) == ["COMPLETE", "PRUNED", "PRUNED"]
+    untrained, states, scores, kept = ranks.agreed(search)
+    assert states == ["COMPLETE", "PRUNED", "PRUNED"]
+    assert scores == close_to([kept, untrained, untrained]) and kept < untrained - 0.05
 
 
 def test_mlflow_has_one_finished_run_for_each_trial(ranks):

@@ -56,6 +56,22 @@ def unwrap(trainer: Any) -> None:
         trainer.model_wrapped = model
 
 
+def take_back_wrapper(trainer: Any) -> None:
+    """Put the model itself wherever a subclass has stored its wrapper.
+
+    Sentence Transformers stores it in the loss and never replaces it, so every trial would train the first model.
+    """
+    model, wrapper = trainer.model, trainer.model_wrapped
+    if wrapper is model:
+        return
+    held = [each for value in vars(trainer).values() for each in (value.values() if type(value) is dict else [value])]
+    for holder in held:
+        if isinstance(holder, torch.nn.Module) and holder is not model and holder is not wrapper:
+            for path in [path for path, each in holder.named_modules(remove_duplicate=False) if each is wrapper]:
+                parent, _, name = path.rpartition(".")
+                setattr(holder.get_submodule(parent), name, model)
+
+
 def silence_ddp(trainer: Any, hooks: Hooks) -> list[str]:
     """Stop the DDP wrapper from communicating, since lockstep does that. Returns the options this sets aside."""
     wrapper = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)

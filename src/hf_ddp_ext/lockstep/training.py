@@ -65,6 +65,7 @@ class Training:
             self._until_begin.around(trainer, "get_train_dataloader", self._loader)
             if not inside.why_not_plain(trainer):
                 hooks.around(trainer, contract.LOAD_BEST, self._load_best)
+                hooks.callback(inside.take_back_wrapper, trainer)
             if self._unsupported:
                 self._refuse_what_needs_lockstep()
             else:
