@@ -260,12 +260,13 @@ class Join:
                 logger.warning(f"{who} has been waiting {waited:.0f} s (limit {self.timeout:g} s) for {describe()}.")
 
     def _fail(self, message: str) -> NoReturn:
-        message = self._keys.claim("error", message)
-        self._keys.add("told")
-        if self._server:
-            # The others learn the cause from the store, which may end with this process.
-            deadline = time.monotonic() + _LINGER_S
-            for _ in pauses():
-                if self._keys.add("told", 0) >= max(self.size, 2) or time.monotonic() > deadline:
-                    break
+        with suppress(torch.distributed.DistError):  # the master leaves as soon as all have been told
+            message = self._keys.claim("error", message)
+            self._keys.add("told")
+            if self._server:
+                # The others learn the cause from the store, which may end with this process.
+                deadline = time.monotonic() + _LINGER_S
+                for _ in pauses():
+                    if self._keys.add("told", 0) >= max(self.size, 2) or time.monotonic() > deadline:
+                        break
         raise JoinError(message)
