@@ -196,7 +196,7 @@ def node_dies(cluster):
 
 
 if __name__ == "__main__":
-    two_nodes = Cluster()
+    two_nodes = Cluster(shutdown_at_exit=False)  # with it, only the main thread can add a node
     for address in ("127.0.0.1", "127.0.0.2"):
         two_nodes.add_node(
             num_cpus=2, num_gpus=1, node_ip_address=address, include_dashboard=False, object_store_memory=200 << 20
