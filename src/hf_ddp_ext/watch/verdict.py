@@ -90,7 +90,7 @@ def stall(me: Status, others: Sequence[Status], patient: bool) -> Stall | None:
         )
         cause = (
             f"{sentence(worst.who)} has made no progress for {seconds:.0f} s in {worst.where}{_symptom(worst)}. "
-            f"Waiting for it in {op}: {waiting}."
+            f"Waiting for it at {op}: {waiting}."
         )
         remedy = "Look at what the late rank is doing. If it is only slow, raise ddp_hang_timeout (0 turns it off)."
         report = Report.about(worst, "hang", cause, remedy, _stacks(late))
