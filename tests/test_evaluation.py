@@ -12,6 +12,7 @@ from torch.utils.data import DistributedSampler
 
 import toys
 from harness import wait_for
+from hf_ddp_ext.lockstep.rows import BLIND_TO_PADDING
 from toys import Regressor, Stream, close_to, collate, points, sentences, trainer
 
 
@@ -60,6 +61,32 @@ def test_generation_returns_each_row_in_order(ranks, kind):
     made, labels = ranks.agreed(lambda rank: body(rank, 2), 3)
     assert labels == [row["labels"] for row in rows]
     assert made == ranks.agreed(lambda rank: body(rank, 1), 1)[0]
+
+
+@pytest.mark.parametrize("kind", [*BLIND_TO_PADDING, "convbert"])
+def test_a_classifier_is_evaluated_by_length_only_if_padding_cannot_change_its_results(ranks, kind):
+    def body(rank, stock):
+        config = transformers.AutoConfig.for_model(kind, vocab_size=20, pad_token_id=0, initializer_range=0.3)
+        config.update({"hidden_size": 8, "embedding_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2})
+        transformers.set_seed(0)
+        model, seen, padding = transformers.AutoModelForSequenceClassification.from_config(config), [], []
+        model.register_forward_pre_hook(
+            lambda _, args, batch: None if model.training else padding.append(int(batch["input_ids"].eq(0).sum())),
+            with_kwargs=True,
+        )
+        options = {
+            "data_collator": toys.padding_collator(),
+            "compute_metrics": lambda outputs: seen.append(outputs) or {},
+        }
+        data = {"train": sentences(16), "evaluation": sentences(23, 100)}
+        tested = trainer(model, stock=stock, options=options, max_steps=2, learning_rate=0, **data | toys.EVALUATING)
+        tested.train()
+        return seen[0].predictions.ravel().tolist(), seen[0].label_ids.tolist(), sum(padding)
+
+    expected, labels, padding = ranks.agreed(lambda rank: body(rank, True), 1)
+    results = ranks.run(lambda rank: body(rank, False))
+    assert results[0][:2] == (close_to(expected), labels)
+    assert (results[0][2] + results[1][2] < padding) == (kind != "convbert")
 
 
 def test_outputs_may_differ_in_any_dimension(ranks):

@@ -2,12 +2,18 @@
 
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+from transformers import DataCollatorWithPadding
 
 from hf_ddp_ext.bridge import loaders
+from hf_ddp_ext.bridge import trainer as inside
 from hf_ddp_ext.bridge.loaders import Sharing
+from hf_ddp_ext.lockstep import memory
 from hf_ddp_ext.lockstep.sources import Source, ray_shard
 from hf_ddp_ext.sync.group import Group
+
+# Padding on the right leaves these models' results alone. With others, such as FNet and ConvBERT, it does not.
+BLIND_TO_PADDING = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "albert", "electra", "mpnet")
 
 
 def for_evaluation(trainer: Any, loader: Any, group: Group) -> tuple[Source, list[int] | None]:
@@ -26,7 +32,7 @@ def for_evaluation(trainer: Any, loader: Any, group: Group) -> tuple[Source, lis
         batches = [list(batch) for batch in sampler]
         if type(sampler) is not BatchSampler or type(sampler.sampler) is not SequentialSampler:
             batches = group.share("the order of the rows", batches)  # it may be random
-        elif lengths := _lengths_for_generation(trainer, loader.dataset):
+        elif _batches_by_length(trainer) and (lengths := _lengths(loader.dataset)):
             order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
             batches = list(BatchSampler(order, sampler.batch_size, drop_last=False))
     elif type(getattr(loader, "sampler", None)) is DistributedSampler and loader.batch_size:
@@ -40,12 +46,30 @@ def for_evaluation(trainer: Any, loader: Any, group: Group) -> tuple[Source, lis
     return Source(loader, Sharing.OWN, group.rank, group.size), [index for batch in batches for index in batch]
 
 
-def _lengths_for_generation(trainer: Any, dataset: Any) -> list[int] | None:
-    """Generation pays for padding at every token, so rows of like length go together. Only where that is cheap."""
+def _batches_by_length(trainer: Any) -> bool:
+    """Rows of like length need less padding. Generation pays for that at every token, and training again and again."""
     args = trainer.args
-    regroupable = args.eval_do_concat_batches and not args.batch_eval_metrics
-    if not (getattr(args, "predict_with_generate", False) and regroupable) or isinstance(dataset, IterableDataset):
-        return None
+    if args.batch_eval_metrics or not args.eval_do_concat_batches:
+        return False
+    if getattr(args, "predict_with_generate", False):
+        return True
+    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    config, collator = getattr(model, "config", None), trainer.data_collator
+    return (
+        trainer.is_in_train
+        and type(model).__name__.endswith("ForSequenceClassification")
+        and getattr(config, "model_type", None) in BLIND_TO_PADDING
+        and not (model.config.output_hidden_states or model.config.output_attentions or args.include_for_metrics)
+        and type(collator) is DataCollatorWithPadding
+        and collator.tokenizer.padding_side == "right"
+        and "attention_mask" in collator.tokenizer.model_input_names
+        and not any(inside.overrides(trainer, name) for name in ("prediction_step", "get_eval_dataloader"))
+        and not memory.why_rows_may_interact(trainer)
+    )
+
+
+def _lengths(dataset: Any) -> list[int] | None:
+    """Only where they are cheap to find."""
     if isinstance(dataset, list) and all(isinstance(row, dict) and "input_ids" in row for row in dataset):
         return [len(row["input_ids"]) for row in dataset]
     if "input_ids" in getattr(dataset, "column_names", ()) and dataset.format["type"] != "custom":
