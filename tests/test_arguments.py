@@ -53,10 +53,11 @@ def test_ranks_train_together_without_use_cpu_and_after_evaluate(ranks):
 
 def test_stock_arguments_that_would_train_apart_are_refused(ranks):
     def body(rank):
-        with pytest.raises(SetupError, match="copy of its own"):
-            trainer(stock=True, callbacks=[DDPCallback()], use_cpu=False)
+        with pytest.raises(SetupError, match="2 ranks.*copy of its own"):
+            trainer(stock=True, callbacks=[DDPCallback()])
 
-    ranks.run(body, env={"CUDA_VISIBLE_DEVICES": ""})
+    srun = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "2"}
+    ranks.run(body, 1, env=srun | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_STEP_NODELIST": "localhost"})
 
 
 def test_the_callback_works_with_stock_arguments_and_add_callback(ranks):

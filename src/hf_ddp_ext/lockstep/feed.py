@@ -162,6 +162,7 @@ class Feed:
             # Asking for more than there is would move a sampler's generator, which stock does not do.
             if count and not loaders.generators_of(source.loader):
                 rest = loaders.skipping(self._trainer, source.loader, count)
+                loaders.set_epoch(rest, self.epoch)  # older versions of accelerate start it at epoch 0
                 self._iterator = islice(rest, max(0, self._own_length - count))
                 return
             self._iterator = islice(source.loader, self._own_length)
