@@ -53,7 +53,7 @@ def test_ranks_train_together_without_use_cpu_and_after_evaluate(ranks):
 
 def test_stock_arguments_that_would_train_apart_are_refused(ranks):
     def body(rank):
-        with pytest.raises(SetupError, match="2 ranks.*copy of its own"):
+        with pytest.raises(SetupError, match=r"2 ranks.*copy of its own"):
             trainer(stock=True, callbacks=[DDPCallback()])
 
     srun = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "2"}
