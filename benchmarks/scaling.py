@@ -27,15 +27,28 @@ from harness import Ranks  # noqa: E402
 
 
 def trials(ranks: Ranks) -> None:
-    def body(rank: int) -> list[float]:
+    """The two sizes take turns, so that a machine whose speed drifts treats them alike."""
+
+    def body(rank: int) -> dict[int, list[float]]:
         starts: list[float] = []
         trainer = toys.searcher(lambda: starts.append(time.perf_counter()) or toys.Regressor(), max_steps=2)
         options = {"sampler": optuna.samplers.RandomSampler(0), "pruner": optuna.pruners.NopPruner()}
-        trainer.hyperparameter_search(toys.rate_space, n_trials=1001, storage="study.log", **options)
-        return [after - before for before, after in pairwise(starts)]
 
-    seconds = ranks.run(body, deadline=900)[0]
-    early, late = (1000 * statistics.median(seconds[end - 50 : end]) for end in (100, 1000))
+        def search(size: int, count: int) -> list[float]:
+            starts.clear()
+            trainer.hyperparameter_search(
+                toys.rate_space, n_trials=count, storage=f"{size}.log", load_if_exists=True, **options
+            )
+            return [after - before for before, after in pairwise(starts[:count])]
+
+        seconds: dict[int, list[float]] = {100: [], 1000: []}
+        for size in seconds:
+            search(size, size - 40)
+        for size in list(seconds) * 8:
+            seconds[size] += search(size, 10)
+        return seconds
+
+    early, late = (1000 * statistics.median(each) for each in ranks.run(body, deadline=900)[0].values())
     print(f"A trial of two steps: {early:.1f} ms at 100 trials, {late:.1f} ms at 1,000; ratio {late / early:.2f}")
 
 
