@@ -37,6 +37,31 @@ def test_rank_0_taken_twice(ranks):
     assert all("Rank 0 is taken twice" in message for message in refused(ranks, 2, {"RANK": "0"}))
 
 
+@pytest.mark.parametrize(("owner", "step"), [(join.stores, "serve"), (join.network, "network_stack")])
+def test_rank_0_taken_twice_while_the_one_that_serves_is_slow(ranks, owner, step):
+    def prepare(rank):
+        original = getattr(owner, step)
+
+        def slow(*args):
+            result = original(*args)  # serve raises in the process that lost the port
+            (ranks.folder / "delayed").touch()
+            time.sleep(1)
+            return result
+
+        setattr(owner, step, slow)
+
+    assert all("Rank 0 is taken twice" in message for message in refused(ranks, 2, {"RANK": "0"}, prepare))
+    assert (ranks.folder / "delayed").exists()
+
+
+def test_a_port_that_another_jobs_store_has(ranks):
+    port = free_port()
+    server = serve(port)
+    changes = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    assert f"port {port} on 127.0.0.1 is taken" in refused(ranks, 1, changes)[0]
+    del server
+
+
 def test_different_world_sizes(ranks):
     messages = refused(ranks, 2, lambda rank: {"WORLD_SIZE": str(2 + rank)})
     assert all("different world sizes" in message and "has 3" in message for message in messages)

@@ -27,6 +27,7 @@ _FIRST_NOTE_S = 10.0
 _NOTE_EVERY_S = 30.0
 _PROBE_S = 10.0
 _LINGER_S = 3.0
+_OWNER_S = 3.0
 
 
 class JoinError(RuntimeError):
@@ -115,6 +116,8 @@ class Join:
                 self._server = stores.serve(self.port)
             except RuntimeError:
                 taken = True
+            else:
+                Store(self._server, self.prefix).claim("join/served", True)
         why: str | None = None
 
         def reachable() -> bool:
@@ -129,7 +132,7 @@ class Join:
         try:
             # A second server for index 0 finds the first this way, and the two are then told apart by name.
             raw = within(5 if taken else 60, lambda: stores.connect(self.host, self.port, 3 if taken else 50))
-            if taken and not Store(raw, self.prefix).under("join").peek("member/0"):
+            if taken and not self._is_served_for_us(raw):
                 raise RuntimeError("the store belongs to another job")
         except (RuntimeError, TimeoutError):
             raise JoinError(
@@ -137,6 +140,16 @@ class Join:
                 "End that program, or choose another port with --master-port or MASTER_PORT."
             ) from None
         return self._server if self._server and not self._is_elsewhere(raw) else raw
+
+    def _is_served_for_us(self, raw: Any) -> bool:
+        """A server answers a moment before its owner can mark it, so a missing mark proves nothing at first."""
+        keys, deadline = Store(raw, self.prefix), time.monotonic() + _OWNER_S
+        for _ in pauses():
+            if keys.peek("join/served"):
+                return True
+            if time.monotonic() > deadline:
+                break
+        return False
 
     def _is_elsewhere(self, raw: Any) -> bool:
         token = uuid.uuid4().hex
