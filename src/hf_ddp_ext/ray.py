@@ -17,7 +17,6 @@ try:
     from ray.train import FailureConfig, Result, RunConfig, ScalingConfig
     from ray.train.torch import TorchConfig, TorchTrainer
     from ray.util.queue import Queue
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError as error:
     raise ImportError(
         'hf_ddp_ext.ray needs Ray Train. Install the extra: pip install "hf_ddp_ext[ray]", or ".[ray]" in a clone.'
@@ -72,8 +71,9 @@ def run(
         failures = dataclasses.replace(failures, max_failures=max_failures)
     shares_gpu = 0 < _needs(scaling).get("GPU", 0) < 1  # which NCCL does not allow
     trainer_options.setdefault("torch_config", _RoutedTorchConfig(backend="gloo" if shares_gpu else None))
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    history = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+    # The reports must outlive any worker's node. Soft node affinity will not do: Ray often places the actor elsewhere.
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    history = Queue(actor_options={"num_cpus": 0, "label_selector": here})
     try:
         result = TorchTrainer(
             _recording(train_func, history),

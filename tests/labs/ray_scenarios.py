@@ -21,6 +21,7 @@ import hf_ddp_ext.ray as ours
 import test_docs
 import toys
 from harness import wait_for
+from hf_ddp_ext.bridge import ray_train
 
 HERE = Path.cwd()
 
@@ -182,7 +183,8 @@ def node_dies(cluster):
             callbacks=[toys.On(step_end=step)], output_dir=tempfile.mkdtemp(), save_strategy="steps", save_steps=3
         )
         trainer.train()
-        return steps
+        where = ray_train.history.actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+        return steps, ray.get(where)
 
     def replace_node():
         wait_for((HERE / "waiting").exists, 300)
@@ -192,7 +194,7 @@ def node_dies(cluster):
 
     threading.Thread(target=replace_node, daemon=True).start()
     result = ours.run(train, use_gpu=False, resources_per_worker={"CPU": 2}, max_failures=2, run_config=config())
-    assert result.return_value == [4, 5, 6]
+    assert result.return_value == ([4, 5, 6], ray.get_runtime_context().get_node_id())
 
 
 if __name__ == "__main__":
