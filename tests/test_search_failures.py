@@ -1,6 +1,7 @@
 """A trial that fails on one rank."""
 
 import random
+import subprocess
 import sys
 import threading
 import time
@@ -126,6 +127,64 @@ def test_an_uncaught_error_is_raised_everywhere_and_the_trainer_goes_on(ranks, r
         return trainer.args.world_size, trainer.args.learning_rate, toys.weights(trainer.model)
 
     assert ranks.agreed(body, 3)[:2] == (3, toys.LR)
+
+
+class Refused(Exception):
+    def __init__(self, status, connection):
+        super().__init__(f"status {status}")
+        self._status, self.connection = status, connection
+
+    @property
+    def status(self):
+        return self._status
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: OSError(28, "No space left", "out/model"), {"errno": 28, "filename": "out/model"}),
+        (lambda: subprocess.CalledProcessError(3, "score", "text"), {"returncode": 3, "stdout": "text"}),
+        (lambda: Refused(429, threading.Lock()), {"status": 429}),
+    ],
+    ids=["fields in C", "fields in Python", "a property, beside what cannot be sent"],
+)
+def test_a_handler_reads_the_same_attributes_on_every_rank(ranks, make, expected):
+    def body(rank):
+        def step(state, control):
+            if rank == 1:
+                raise make()
+
+        with pytest.raises(type(make())) as caught:
+            searcher(callbacks=[On(step_end=step)]).hyperparameter_search(rate_space, n_trials=1)
+        assert hasattr(caught.value, "connection") == isinstance(caught.value, Refused)
+        return {name: getattr(caught.value, name) for name in expected}
+
+    assert ranks.run(body, 3) == [expected] * 3
+    assert "likeness" not in next(ranks.folder.rglob("hf_ddp_ext_report.json")).read_text()
+
+
+def test_one_except_clause_catches_on_every_rank_wherever_the_class_is_defined(ranks):
+    def body(rank):
+        class Local(Exception):
+            pass
+
+        cases = [
+            (Local, Local),
+            (MemoryError, MemoryError),
+            (lambda: FileNotFoundError(2, "gone"), FileNotFoundError),
+            (lambda: type("OnlyOnThisRank", (KeyError,), {})(), KeyError),
+        ]
+        for make, clause in cases:
+
+            def step(state, control, make=make):
+                if rank == 1:
+                    raise make()
+
+            with pytest.raises(clause) as caught:
+                searcher(callbacks=[On(step_end=step)]).hyperparameter_search(rate_space, n_trials=1)
+            assert rank == 1 or "Rank 1" in str(caught.value)
+
+    ranks.run(body, 3)
 
 
 def test_when_no_trial_succeeds_the_error_says_why(ranks):

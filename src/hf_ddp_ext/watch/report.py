@@ -8,14 +8,16 @@ import traceback
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hf_ddp_ext.cluster import sagemaker
 from hf_ddp_ext.cluster.placement import SetupError
-from hf_ddp_ext.watch import stacks
+from hf_ddp_ext.watch import lookalike, stacks
 from hf_ddp_ext.watch.status import Status
 
 FILE_NAME = "hf_ddp_ext_report.json"
 FORMAT_VERSION = 1
+_INTERNAL_FIELDS = ("likeness", "verdict", "frozen")
 MEMORY_ADVICE = (
     "Lower per_device_train_batch_size and raise gradient_accumulation_steps to match, or set "
     "auto_find_batch_size=True or gradient checkpointing."
@@ -36,6 +38,7 @@ class Report:
     details: list[str] = field(default_factory=list)
     traceback: str = ""
     error_type: str = ""
+    likeness: dict[str, Any] = field(default_factory=dict, compare=False)
     verdict: str = "raise"
     """What a search does about it: "raise", or go on because the trial is "pruned" or the error "caught"."""
     frozen: list[int] = field(default_factory=list)
@@ -60,7 +63,7 @@ class Report:
         frames = [(each.filename, each.lineno or 0, each.name) for each in traceback.extract_tb(error.__traceback__)]
         report = cls.about(status, "exception", cause, remedy, [f"  {line}" for line in stacks.describe(frames[::-1])])
         report.traceback = "".join(traceback.format_exception(error))[-20_000:]
-        report.error_type = f"{type(error).__module__}:{type(error).__qualname__}"
+        report.error_type, report.likeness = lookalike.name_of(type(error)), lookalike.describe(error)
         report.reporter = status.rank
         return report
 
@@ -89,7 +92,7 @@ class Report:
                 short = self.cause[: sagemaker.FAILURE_REASON_CHARS - len(remedy)] + remedy
                 _put(container.failure_file, f"{short}\n" + "\n".join([*self.details, self.traceback]))
         if first and output_dir:
-            public = {name: value for name, value in asdict(self).items() if name not in ("verdict", "frozen")}
+            public = {name: value for name, value in asdict(self).items() if name not in _INTERNAL_FIELDS}
             _put(Path(output_dir, FILE_NAME), json.dumps({"version": FORMAT_VERSION, **public}, indent=2))
 
 
@@ -100,16 +103,7 @@ class RankFailure(RuntimeError):
 
     @staticmethod
     def of(report: Report) -> "RankFailure":
-        module, _, name = report.error_type.partition(":")
-        original = getattr(sys.modules.get(module), name, None)
-        kind: type[RankFailure] = RankFailure
-        if isinstance(original, type) and issubclass(original, BaseException):
-            with suppress(TypeError):  # so that one `except` clause does the same on every rank
-                kind = type("RankFailure", (RankFailure, original), {"__module__": "hf_ddp_ext"})
-        try:
-            error = kind.__new__(kind)
-        except TypeError:
-            error = RankFailure()
+        error = lookalike.build(RankFailure, report.likeness)
         error.args, error.report = (report.cause,), report
         return error
 
