@@ -56,12 +56,12 @@ def store(ranks: Ranks) -> None:
     """Real watchers, each with a connection of its own, but in one process and with no model."""
 
     def body(rank: int, count: int) -> list[str]:
-        from hf_ddp_ext.cluster import network
-        from hf_ddp_ext.sync import store as stores
-        from hf_ddp_ext.sync.group import Group
-        from hf_ddp_ext.watch.neighbours import Blackbox
-        from hf_ddp_ext.watch.position import Position, Wait
-        from hf_ddp_ext.watch.watcher import Watcher
+        from hf_ddp_ext.distributed import store as stores
+        from hf_ddp_ext.distributed.group import Group
+        from hf_ddp_ext.environments import network
+        from hf_ddp_ext.monitor.local_peers import StatusFile
+        from hf_ddp_ext.monitor.position import Position, Wait
+        from hf_ddp_ext.monitor.watcher import Watcher
 
         tally: Counter[str] = Counter()
 
@@ -86,7 +86,7 @@ def store(ranks: Ranks) -> None:
         clients = []
         for index in range(count):
             network.machine = lambda index=index: f"host {index}"
-            keys, box = stores.Store(Counting()), Blackbox()
+            keys, box = stores.Store(Counting()), StatusFile()
             group = Group(keys, None, index, count)
             position = Position(index, group, box)
             clients.append((position, Watcher(keys, index, count, group, position, box), box))
@@ -98,7 +98,7 @@ def store(ranks: Ranks) -> None:
             requests, size = (tally[name] / count / 10 for name in ("requests", "bytes"))
             lines.append(f"{count} ranks, {label}: {requests:.1f} requests and {size:.0f} bytes a second for each")
             for position, _, _ in clients[1:]:
-                position.wait = Wait("a step", range(count), False, "all.0", 1, 0)
+                position.wait = Wait("a step", range(count), False, "all.0", 1, (0, 0))
         for _, watcher, box in clients:
             watcher.stop()
             box.remove()

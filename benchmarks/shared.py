@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hf_ddp_ext.cluster.network import free_port
+from hf_ddp_ext.environments.network import free_port
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ONE_CORE_EACH = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TOKENIZERS_PARALLELISM": "false"}

@@ -23,8 +23,8 @@ import torch
 
 import toys
 from harness import Hung, Ranks
-from hf_ddp_ext.lockstep.checkpoints import step_of
-from hf_ddp_ext.watch.report import FILE_NAME
+from hf_ddp_ext.monitor.report import FILE_NAME
+from hf_ddp_ext.trainer.checkpoints import step_of
 
 HANG_TIMEOUT_S = 4
 STEPS = 12

@@ -13,7 +13,7 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
-from hf_ddp_ext.cluster.network import free_port
+from hf_ddp_ext.environments.network import free_port
 
 _context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 if sys.platform == "linux":
@@ -76,7 +76,7 @@ class Ranks:
         shared |= {"LOCAL_WORLD_SIZE": str(count)}
         server = None
         if agent:
-            from hf_ddp_ext.sync.store import serve
+            from hf_ddp_ext.distributed.store import serve
 
             server, shared["TORCHELASTIC_USE_AGENT_STORE"] = serve(port), "True"
         processes = []

@@ -7,7 +7,7 @@ import pytest
 
 from commands import HF_DDP, SCRIPT, Command, results_in, succeed
 from harness import wait_for
-from hf_ddp_ext.cluster.network import free_port
+from hf_ddp_ext.environments.network import free_port
 
 
 @pytest.mark.parametrize("words", [[], ["launch"], ["doctor"]])

@@ -6,7 +6,7 @@ import torch
 
 import toys
 from hf_ddp_ext import distributed_concat
-from hf_ddp_ext.sync import codec
+from hf_ddp_ext.distributed import codec
 
 Pair = namedtuple("Pair", "left right")
 

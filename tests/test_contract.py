@@ -5,10 +5,9 @@ import torch
 from transformers import Trainer
 
 import toys
-from hf_ddp_ext.bridge import contract, loaders
-from hf_ddp_ext.bridge import trainer as inside
-from hf_ddp_ext.bridge.hooks import Hooks
-from hf_ddp_ext.bridge.loaders import Sharing
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.trainer.compat import contract, loaders
+from hf_ddp_ext.trainer.compat.loaders import Sharing
 
 
 def test_everything_we_need_is_there():
@@ -45,7 +44,7 @@ def test_stock_trainer_calls_the_hooked_methods_in_this_order(ranks):
 
     def body(rank):
         called, stock = [], toys.trainer(stock=True, **toys.KEEPING_BEST)
-        with Hooks() as hooks:
+        with Patcher() as hooks:
             for name in names:
                 hooks.around(stock, name, lambda original, *a, name=name, **k: called.append(name) or original(*a, **k))
             stock.train()
@@ -58,7 +57,7 @@ def test_stock_trainer_calls_the_hooked_methods_in_this_order(ranks):
 def test_the_plan_has_epochs_first_and_steps_last(ranks):
     def body(rank):
         stock, plans = toys.trainer(stock=True, max_steps=-1, num_train_epochs=3, gradient_accumulation_steps=2), []
-        with Hooks() as hooks:
+        with Patcher() as hooks:
             hooks.after(stock, "set_initial_training_values", plans.append)
             stock.train()
         return plans[0]
@@ -88,12 +87,12 @@ def test_accelerates_loaders_are_recognised(ranks):
 
 def test_a_silenced_wrapper_starts_no_collective_and_the_cached_rank_follows(ranks):
     def body(rank):
-        from hf_ddp_ext.sync.c10d import collectives_started
+        from hf_ddp_ext.distributed.compat import collectives_started
 
         stock = toys.trainer(toys.Regressor(norm=True), stock=True)
         stock.model_wrapped = stock.accelerator.prepare(stock.model)
         before = collectives_started(torch.distributed.group.WORLD)
-        with Hooks() as hooks:
+        with Patcher() as hooks:
             inside.silence_ddp(stock, hooks)
             for _ in range(1 + 2 * rank):
                 stock.model_wrapped(**toys.collate(toys.points(4)))["loss"].backward()

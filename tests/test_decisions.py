@@ -96,7 +96,7 @@ def test_metrics_that_differ_by_rank_cannot_split_early_stopping_or_the_schedule
 
 def test_a_plain_step_costs_one_small_collective(ranks):
     def body(rank):
-        from hf_ddp_ext.watch.job import current
+        from hf_ddp_ext.monitor.job import current
 
         counts = []
         spy = On(step_end=lambda *_: counts.append(current().group.collectives_started()))

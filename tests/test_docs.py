@@ -43,5 +43,5 @@ def test_links(page):
 def test_the_reference_has_every_public_name_and_option():
     text = (PROJECT / "docs" / "reference.md").read_text(encoding="utf-8")
     fields = [each.name for each in dataclasses.fields(hf_ddp_ext.DDPArgumentsMixin)]
-    beyond_trainers = [each.name for each in dataclasses.fields(Options) if each.init][6:]
+    beyond_trainers = [each.name for each in dataclasses.fields(Options)][2:]
     assert [name for name in [*hf_ddp_ext.__all__, *fields, *beyond_trainers] if f"`{name}" not in text] == []

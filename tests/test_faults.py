@@ -14,9 +14,9 @@ import torch.distributed as dist
 import faults
 import toys
 from harness import wait_for
-from hf_ddp_ext.watch import verdict
-from hf_ddp_ext.watch.report import FILE_NAME
-from hf_ddp_ext.watch.status import Status
+from hf_ddp_ext.monitor import diagnosis
+from hf_ddp_ext.monitor.report import FILE_NAME
+from hf_ddp_ext.monitor.status import Status
 from toys import at_step, trainer
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
@@ -87,7 +87,7 @@ def test_healthy_slowness_is_no_fault(ranks):
 
 def test_the_warning_comes_before_the_end_and_groups_identical_stacks(ranks):
     def body(rank):
-        from hf_ddp_ext.watch import watcher
+        from hf_ddp_ext.monitor import watcher
 
         watcher.WARN_AFTER_S = 2
 
@@ -171,6 +171,6 @@ def test_resuming_passes_over_a_checkpoint_that_stock_left_half_written(ranks, e
 def test_ranks_blocked_behind_a_queued_collective_count_as_waiting():
     """How NCCL looks from outside: nobody is inside torch.distributed, but one rank has queued less."""
     statuses = [Status(rank, call="train()", quiet=40, collectives=8 - (rank == 2), beat=1) for rank in range(3)]
-    verdict.infer_waits(statuses)
-    stall = verdict.stall(statuses[0], statuses[1:], patient=False)
+    diagnosis.infer_waits(statuses)
+    stall = diagnosis.stall(statuses[0], statuses[1:], patient=False)
     assert (stall.report.rank, stall.seconds) == (2, 40) and "ranks 0-1" in stall.report.cause

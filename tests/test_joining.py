@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import toys
-from hf_ddp_ext.cluster.network import free_port
-from hf_ddp_ext.sync import join
-from hf_ddp_ext.sync.store import serve
+from hf_ddp_ext.distributed import rendezvous as join
+from hf_ddp_ext.distributed.store import serve
+from hf_ddp_ext.environments.network import free_port
 
 
 def refused(ranks, count, changes, prepare=lambda rank: None, limit=30):

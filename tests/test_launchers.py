@@ -5,9 +5,9 @@ import json
 import pytest
 
 import toys
-from hf_ddp_ext.cluster import sagemaker
-from hf_ddp_ext.cluster.detect import detect
-from hf_ddp_ext.cluster.placement import SetupError
+from hf_ddp_ext.environments import sagemaker
+from hf_ddp_ext.environments.detect import detect
+from hf_ddp_ext.environments.placement import SetupError
 
 
 def env(text):

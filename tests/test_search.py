@@ -312,7 +312,6 @@ def test_a_sharded_trainer_agrees_on_values_and_refuses_what_needs_plain_ddp(ran
     """FSDP and DeepSpeed need an accelerator. The stand-in is stock DDP that we are told not to touch."""
 
     def body(rank):
-        from hf_ddp_ext.bridge import trainer as inside
 
         inside.why_not_plain = lambda trainer: "FSDP"
         trainer = searcher(evaluation=toys.points(8))

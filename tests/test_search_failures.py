@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import toys
-from hf_ddp_ext.lockstep import gradients
+from hf_ddp_ext.trainer.strategies import all_reduce
 from toys import KEEPING_BEST, On, Regressor, rate_space, searcher, states, study_of
 
 PLACES = ["hp_space", "model_init", "data", "forward", "backward", "callback", "metrics", "saving", "train_end"]
@@ -90,9 +90,9 @@ def test_a_caught_error_anywhere_on_nccl(ranks):
 
 def test_ranks_are_freed_without_cutting_connections_as_on_windows(ranks):
     def prepare():
-        from hf_ddp_ext.sync import c10d
+        from hf_ddp_ext.distributed import compat
 
-        c10d.CAN_CUT_GLOO = False
+        compat.CAN_CUT_GLOO = False
 
     survive_every_place(ranks, 3, prepare)
 
@@ -236,7 +236,7 @@ def test_200_trials_with_a_third_failing_leak_nothing(ranks):
 
         def should_fail(number, place):
             if place == "hp_space":
-                gradients.SHARE_FROM_BYTES = number % 2 << 40  # both ways of summing
+                all_reduce.SHARE_FROM_BYTES = number % 2 << 40  # both ways of summing
                 usage[number] = (process.memory_info().rss >> 20, process.num_threads(), process.num_fds())
             return faults.get(number) == (rank, place)
 

@@ -13,8 +13,9 @@ import pytest
 import studies
 import toys
 from harness import Ranks, wait_for
-from hf_ddp_ext.cluster import network
-from hf_ddp_ext.search import ledger, storage
+from hf_ddp_ext.environments import network
+from hf_ddp_ext.search import recovery, storage
+from hf_ddp_ext.search.options import Options
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 
@@ -33,7 +34,7 @@ def test_a_killed_trial_runs_again_from_its_checkpoint(ranks, place):
 
 
 def test_a_trial_that_keeps_killing_the_job_is_given_up(ranks):
-    for _ in range(ledger.MOST_TRIES):
+    for _ in range(recovery.MOST_TRIES):
         assert all(ranks.launch(lambda rank: studies.search(rank, "study.log", (signal.SIGKILL, range(1, 9), 1))).codes)
     trials, _ = ranks.run(lambda rank: studies.search(rank, "study.log"))[0]
     assert names(trials) == ["COMPLETE", "FAIL", "FAIL", "FAIL", "COMPLETE", "COMPLETE"]
@@ -65,7 +66,7 @@ def test_a_grid_is_finished_once(ranks):
 def elsewhere():
     """Be another host, whose leases are short."""
     network.machine = lambda: "another host"
-    ledger.LEASE_S, ledger.RENEW_S = 3, 0.3
+    recovery.LEASE_S, recovery.RENEW_S = 3, 0.3
 
 
 def test_a_dead_job_on_another_host_is_recognised_by_its_lease(ranks):
@@ -80,7 +81,7 @@ def test_a_live_jobs_trial_is_left_alone(ranks, same_host):
     other.folder.mkdir()
 
     def slow(rank):
-        ledger.RENEW_S = 0.3
+        recovery.RENEW_S = 0.3
         hold = toys.On(train_begin=lambda *_: Path("running").touch() or wait_for(Path("go on").exists))
         toys.searcher(callbacks=[hold]).hyperparameter_search(toys.rate_space, n_trials=1, storage=journal)
 
@@ -120,16 +121,16 @@ def test_killing_a_search_at_20_random_moments_loses_no_finished_trial(ranks):
 
 def test_a_torn_journal_is_mended_and_another_file_is_left_alone(tmp_path):
     path = tmp_path / "study.log"
-    storage.open_study("minimize", path).optimize(lambda trial: 1.0, 1)
+    storage.open_study(Options(storage=path)).optimize(lambda trial: 1.0, 1)
     with path.open("ab") as file:
         file.write(b'{"op_code":4,"wor')
-    storage.open_study("minimize", path, load_if_exists=True).optimize(lambda trial: 2.0, 1)
+    storage.open_study(Options(storage=path, load_if_exists=True)).optimize(lambda trial: 2.0, 1)
     assert [trial.value for trial in stored(tmp_path)] == [1, 2]
     with pytest.raises(optuna.exceptions.DuplicatedStudyError, match="load_if_exists=True"):
-        storage.open_study("minimize", path)
+        storage.open_study(Options(storage=path))
     with pytest.raises(ValueError, match="direction"):
-        storage.open_study("maximize", path, load_if_exists=True)
+        storage.open_study(Options(direction="maximize", storage=path, load_if_exists=True))
     path.write_text("my notes")
     with pytest.raises(ValueError, match="not an Optuna journal"):
-        storage.open_study("minimize", path)
+        storage.open_study(Options(storage=path))
     assert path.read_text() == "my notes"

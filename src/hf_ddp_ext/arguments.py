@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import inspect
+import math
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import SupportsIndex
 
 import torch
 import torch.distributed as dist
@@ -12,15 +14,18 @@ from accelerate.utils import is_hpu_available, is_mlu_available, is_musa_availab
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 from transformers.utils import is_torch_xla_available
 
-from hf_ddp_ext.bridge import contract
-from hf_ddp_ext.cluster import accelerate, backend, detect, sagemaker
-from hf_ddp_ext.cluster.placement import SetupError
-from hf_ddp_ext.lockstep.entry import job_for
-from hf_ddp_ext.log import say_once
-from hf_ddp_ext.search import values
-from hf_ddp_ext.sync import c10d, start
-from hf_ddp_ext.sync.join import JoinError
-from hf_ddp_ext.watch.report import Report
+from hf_ddp_ext.distributed import compat, start
+from hf_ddp_ext.distributed.rendezvous import JoinError
+from hf_ddp_ext.environments import accelerate, backend, detect, sagemaker
+from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.log import nearest, say_once
+from hf_ddp_ext.monitor.report import Report
+from hf_ddp_ext.trainer import trial_arguments
+from hf_ddp_ext.trainer.calls import job_for
+from hf_ddp_ext.trainer.compat import contract
+from hf_ddp_ext.trainer.compat import state as internals
+
+_A_YEAR_S = 365 * 24 * 3600
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -45,20 +50,20 @@ class DDPArgumentsMixin:
         default=None, metadata={"help": "Names of training arguments that differ between ranks on purpose."}
     )
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         order = cls.__mro__
         if TrainingArguments in order and order.index(TrainingArguments) < order.index(DDPArgumentsMixin):
             raise TypeError(
                 f"List the mixin first: class {cls.__name__}(DDPArgumentsMixin, {cls.__bases__[0].__name__})"
             )
-        if not cls.__annotations__:
+        if not inspect.get_annotations(cls):
             dataclass(cls, repr=False)  # so that a class with no fields of its own needs no decorator
 
     def __post_init__(self) -> None:
         contract.check()
         _validate(self)
-        args: Any = self
+        args: TrainingArguments = self
         try:
             requested, alone = args.ddp_backend, not _set_up(args)
         except (SetupError, JoinError) as error:
@@ -66,14 +71,14 @@ class DDPArgumentsMixin:
             raise
         if alone:
             args.ddp_backend = None  # accelerate would look for a group
-        with values.noting_derived(args):
+        with trial_arguments.noting_derived(args):
             super().__post_init__()  # type: ignore[misc]
         if alone:
             args.ddp_backend = requested
         else:
             job_for(args)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """Pickled as the class it was mixed into, so that training_args.bin loads without this package."""
         plain = next(cls for cls in type(self).__mro__ if not issubclass(cls, DDPArgumentsMixin))
         return object.__new__, (plain,), vars(self)
@@ -83,7 +88,7 @@ class DDPArgumentsMixin:
         vars(clone).update(vars(self))
         return clone
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "DDPArgumentsMixin":
+    def __deepcopy__(self, memo: dict[int, object]) -> "DDPArgumentsMixin":
         clone = memo[id(self)] = object.__new__(type(self))
         vars(clone).update(copy.deepcopy(vars(self), memo))
         return clone
@@ -97,24 +102,32 @@ class DDPSeq2SeqTrainingArguments(DDPArgumentsMixin, Seq2SeqTrainingArguments):
     """Seq2SeqTrainingArguments for a script that runs unchanged as one process or as many."""
 
 
-def _validate(args: Any) -> None:
+def _validate(args: TrainingArguments) -> None:
     for name, zero_allowed in (("ddp_hang_timeout", True), ("ddp_join_timeout", False)):
         value = getattr(args, name)
         if value is not None and not (isinstance(value, int | float) and (value > 0 or (zero_allowed and value == 0))):
             raise SetupError(
                 f"{name} must be a number of seconds, {'0 or more' if zero_allowed else 'above 0'}, not {value!r}."
             )
+    if args.ddp_hang_timeout == math.inf:
+        args.ddp_hang_timeout = 0
+    if args.ddp_join_timeout == math.inf:
+        args.ddp_join_timeout = _A_YEAR_S
+    if isinstance(given := args.ddp_presharded_data, str):
+        args.ddp_presharded_data = {"true": True, "false": False, "1": True, "0": False}.get(
+            given.strip().lower(), given
+        )
+    if args.ddp_presharded_data not in (True, False, None):
+        raise SetupError(f"ddp_presharded_data must be True or False, not {given!r}.")
     if isinstance(args.ddp_may_differ, str):
         args.ddp_may_differ = args.ddp_may_differ.replace(",", " ").split()
     known = [each.name for each in dataclasses.fields(args)]
     for name in args.ddp_may_differ or ():
         if name not in known:
-            raise SetupError(
-                f"ddp_may_differ names {name!r}, which is no training argument.{values.nearest(name, known)}"
-            )
+            raise SetupError(f"ddp_may_differ names {name!r}, which is no training argument.{nearest(name, known)}")
 
 
-def _set_up(args: Any) -> bool:
+def _set_up(args: TrainingArguments) -> bool:
     """Start or adopt the process group. False if this process has no launcher and no group."""
     container = sagemaker.container(os.environ)
     if container and args.output_dir is None:
@@ -135,15 +148,16 @@ def _set_up(args: Any) -> bool:
         use_cpu = use_cpu or accelerator == "mps"  # no backend takes its tensors
         outlasts = (args.ddp_hang_timeout or 0) > args.ddp_timeout
         timeout = args.ddp_hang_timeout + 30 if outlasts else args.ddp_timeout
-        start.start_group(place, use_cpu, args.ddp_backend, timeout, start.join_timeout(args.ddp_join_timeout))
+        join_limit = start.join_timeout(args.ddp_join_timeout)
+        start.start_group(place, use_cpu, args.ddp_backend, timeout, join_limit, with_gloo=bool(args.fsdp))
     if dist.is_initialized():
         _follow_group(args, use_cpu or accelerator in (None, "mps"))
     return True
 
 
-def _follow_group(args: Any, on_cpu: bool) -> None:
+def _follow_group(args: TrainingArguments, on_cpu: bool) -> None:
     """Tell accelerate what it would otherwise get wrong: without these it trains unrelated copies."""
-    in_use = c10d.default_backend()
+    in_use = compat.default_backend()
     if args.ddp_backend and args.ddp_backend not in in_use:
         say_once(f"ddp_backend={args.ddp_backend!r} has no effect: the process group that exists uses {in_use}.")
     args.ddp_backend = in_use if in_use == "gloo" or (in_use == "nccl" and not on_cpu) else None
@@ -154,3 +168,4 @@ def _follow_group(args: Any, on_cpu: bool) -> None:
         device = os.environ.get("ACCELERATE_TORCH_DEVICE", f"cuda:{local_rank % torch.cuda.device_count()}")
         if device != f"cuda:{local_rank}":  # accelerate would give DDP the local rank as its device all the same
             os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+            internals.use_own_device_in_barriers()

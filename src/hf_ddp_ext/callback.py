@@ -1,21 +1,22 @@
-"""The callback that turns everything on."""
+"""The callbacks that users add, and the wiring of Trainer's entry points."""
 
 import functools
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
+import optuna
 import torch.distributed as dist
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import BestRun, TrainOutput
 
-from hf_ddp_ext.bridge import contract, ray_train
-from hf_ddp_ext.bridge.hooks import wrap_entry_points
-from hf_ddp_ext.cluster import detect
-from hf_ddp_ext.cluster.placement import SetupError
-from hf_ddp_ext.lockstep import entry
-from hf_ddp_ext.search import run as search
-
-if TYPE_CHECKING:
-    import optuna
+from hf_ddp_ext.environments import detect
+from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.integrations import ray_train
+from hf_ddp_ext.trainer import calls, patches, search
+from hf_ddp_ext.trainer.compat import contract
+from hf_ddp_ext.trainer.pruning import MetricPruner
 
 
 class DDPCallback(TrainerCallback):
@@ -24,30 +25,52 @@ class DDPCallback(TrainerCallback):
     Pass it in `callbacks=` or to `add_callback`, on every rank. A trainer without it is stock.
     """
 
-    study: "optuna.Study | None" = None
+    study: optuna.Study | None = None
     """The last search's study: the real one on rank 0, and a copy in memory on the others."""
 
     def __init__(self) -> None:
         _install()
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: object) -> None:
         _refuse_unrelated_copies(args)
-        entry.job_for(args)
+        calls.job_for(args)
 
-    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        entry.job_for(args).progress()
+    def on_prediction_step(self, args: TrainingArguments, *unused: object, **kwargs: object) -> None:
+        calls.job_for(args).progress()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float] | None = None,
+        **kwargs: object,
+    ) -> None:
         if logs and state.is_world_process_zero and ray_train.in_worker():
             ray_train.report_logs(logs, state.global_step)
 
 
-def _callback_of(trainer: Any) -> DDPCallback | None:
+class PruningCallback(MetricPruner):
+    """Reports a metric of each evaluation during training to a trial, and prunes on all ranks at the same step.
+
+    Give it to a trainer inside the objective of `hf_ddp_ext.optimize`. It turns on all that `DDPCallback` does.
+
+    Args:
+        trial: The objective's argument.
+        metric: The metric's name, such as "eval_loss". The prefix "eval_" may be left out.
+    """
+
+    def __init__(self, trial: optuna.trial.BaseTrial, metric: str) -> None:
+        super().__init__(trial, metric)
+        _install()
+
+
+def _is_guarded(trainer: Trainer) -> bool:
     callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
-    return next((callback for callback in callbacks if isinstance(callback, DDPCallback)), None)
+    return any(isinstance(callback, DDPCallback | PruningCallback) for callback in callbacks)
 
 
-def _refuse_unrelated_copies(args: Any) -> None:
+def _refuse_unrelated_copies(args: TrainingArguments) -> None:
     launched = dist.get_world_size() if dist.is_available() and dist.is_initialized() else None
     if launched is None:
         place = detect.detect(os.environ)
@@ -59,32 +82,32 @@ def _refuse_unrelated_copies(args: Any) -> None:
         )
 
 
-def _train(trainer: Any, stock: entry.Method, *args: Any, **kwargs: Any) -> Any:
+def _train(trainer: Trainer, stock: Callable[..., TrainOutput], *args: Any, **kwargs: Any) -> TrainOutput:
     _refuse_unrelated_copies(trainer.args)
-    if ray_train.in_worker():
-        return ray_train.train(trainer, functools.partial(entry.train, trainer, stock), *args, **kwargs)
-    return entry.train(trainer, stock, *args, **kwargs)
+    run = functools.partial(search.train, trainer, stock)
+    return ray_train.train(trainer, run, *args, **kwargs) if ray_train.in_worker() else run(*args, **kwargs)
 
 
-def _search(trainer: Any, stock: entry.Method, *args: Any, **kwargs: Any) -> Any:
+def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
     _refuse_unrelated_copies(trainer.args)
-    callback = _callback_of(trainer)
-    run = functools.partial(search.search, trainer, stock, lambda study: setattr(callback, "study", study))
+    options = search.by_name(args, kwargs)
+    if options.pop("backend") not in (None, "optuna"):
+        return stock(*args, **kwargs)
     if ray_train.in_worker():
-        return ray_train.search(run, *args, **kwargs)
-    return run(*args, **kwargs)
+        ray_train.keep_study(options)
+
+    def keep(study: optuna.Study) -> None:
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, DDPCallback):
+                callback.study = study
+
+    best: BestRun | list[BestRun] = search.hyperparameter_search(trainer, options, keep)
+    if ray_train.in_worker():
+        ray_train.report_best([each._asdict() for each in best] if isinstance(best, list) else best._asdict())
+    return best
 
 
 @functools.cache
 def _install() -> None:
-    """A callback is not given its trainer and cannot catch an exception, so Trainer's entry points are wrapped."""
     contract.check()
-    wrappers: dict[str, entry.Method] = {
-        "train": _train,
-        "training_step": entry.training_step,
-        "evaluate": entry.evaluate,
-        "predict": entry.predict,
-        "evaluation_loop": entry.evaluation_loop,
-        "hyperparameter_search": _search,
-    }
-    wrap_entry_points(Trainer, wrappers, lambda trainer: _callback_of(trainer) is not None)
+    patches.wrap_entry_points(SimpleNamespace(**vars(calls) | {"train": _train, "search": _search}), _is_guarded)

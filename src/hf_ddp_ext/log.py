@@ -1,5 +1,6 @@
 """The package's logger, and the wording that its messages share."""
 
+import difflib
 import logging
 import sys
 from collections.abc import Iterable, Sequence
@@ -46,6 +47,11 @@ def ranks_by_value(values: Iterable[tuple[int, str]]) -> dict[str, str]:
     for rank, value in values:
         groups.setdefault(value, []).append(rank)
     return {value: name_ranks(ranks) for value, ranks in groups.items()}
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), 1, cutoff=0.3)
+    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
-from hf_ddp_ext.bridge import ray_train
-from hf_ddp_ext.cluster import capacity, network
+from hf_ddp_ext.distributed import compat
+from hf_ddp_ext.environments import capacity, network
+from hf_ddp_ext.integrations import ray_train
 from hf_ddp_ext.log import logger
 
 try:
@@ -171,6 +172,7 @@ def _recording(train_func: Callable[..., Any], history: Queue) -> Callable[[dict
 
 
 def _name_interface() -> None:
+    compat.let_nccl_be_aborted()
     if interface := network.interface_with(ray.util.get_node_ip_address()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
@@ -184,6 +186,8 @@ class _RoutedBackend(TorchConfig().backend_cls):  # type: ignore[misc]
 
 
 class _RoutedTorchConfig(TorchConfig):
+    """Ray's settings for torch, with the backend above."""
+
     @property
     def backend_cls(self) -> type:
         return _RoutedBackend

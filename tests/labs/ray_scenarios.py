@@ -21,7 +21,7 @@ import hf_ddp_ext.ray as ours
 import test_docs
 import toys
 from harness import wait_for
-from hf_ddp_ext.bridge import ray_train
+from hf_ddp_ext.integrations import ray_train
 
 HERE = Path.cwd()
 

@@ -15,7 +15,7 @@ import lab
 import studies
 from commands import Command
 from harness import wait_for
-from hf_ddp_ext.cluster.network import free_port, why_unreachable
+from hf_ddp_ext.environments.network import free_port, why_unreachable
 
 
 @pytest.fixture

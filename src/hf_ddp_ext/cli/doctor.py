@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from hf_ddp_ext.cluster import backend, detect, network
-from hf_ddp_ext.cluster.placement import SetupError
+from hf_ddp_ext.environments import backend, detect, network
+from hf_ddp_ext.environments.placement import SetupError
 from hf_ddp_ext.log import table
 
 FORMAT_VERSION = 1
@@ -56,7 +56,7 @@ def main(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
 def _examine_host(args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
-    from hf_ddp_ext.sync import start
+    from hf_ddp_ext.distributed import start
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     hardware = start.hardware(use_cpu=False, shared_gpu=0 < len(gpus) < args.nproc_per_node)
@@ -88,7 +88,7 @@ def _problems(hardware: backend.Hardware) -> Iterator[str]:
     import torch
 
     try:
-        from hf_ddp_ext.bridge import contract
+        from hf_ddp_ext.trainer.compat import contract
 
         contract.check()
     except (ImportError, RuntimeError) as error:
@@ -122,11 +122,11 @@ def _test_network(args: argparse.Namespace, chosen: str | None) -> dict[str, Any
     import torch
     import torch.distributed as dist
 
-    from hf_ddp_ext.sync import c10d
-    from hf_ddp_ext.sync.join import Join, JoinError
-    from hf_ddp_ext.sync.store import within
+    from hf_ddp_ext.distributed import compat
+    from hf_ddp_ext.distributed.rendezvous import JoinError, Rendezvous
+    from hf_ddp_ext.distributed.store import within
 
-    join = Join(
+    join = Rendezvous(
         *("node", args.node_rank, args.nnodes, args.master_addr, args.master_port),
         serves=args.node_rank == 0,
         timeout=args.join_timeout,
@@ -142,7 +142,9 @@ def _test_network(args: argparse.Namespace, chosen: str | None) -> dict[str, Any
     name = "nccl" if all(member["backend"] == "nccl" for member in joined.members) else "gloo"
 
     def all_reduce() -> float:
-        c10d.start(name, joined.store.under("torch").for_torch(), args.node_rank, args.nnodes, _TEST_LIMIT_S)
+        compat.init_process_group(
+            name, joined.store.under("torch").for_torch(), args.node_rank, args.nnodes, _TEST_LIMIT_S
+        )
         values = torch.full([_TEST_BYTES // 4], args.node_rank + 1.0, device="cuda" if name == "nccl" else "cpu")
         began = time.perf_counter()
         dist.all_reduce(values)

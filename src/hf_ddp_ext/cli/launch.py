@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hf_ddp_ext.cluster import network
-from hf_ddp_ext.cluster.placement import SetupError
+from hf_ddp_ext.environments import network
+from hf_ddp_ext.environments.placement import SetupError
 from hf_ddp_ext.log import logger
 
 _HELP = """\
@@ -42,8 +42,8 @@ def main(words: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
-    from hf_ddp_ext.sync.join import TIMEOUT_VARIABLE, JoinError
-    from hf_ddp_ext.sync.start import join_timeout
+    from hf_ddp_ext.distributed.rendezvous import TIMEOUT_VARIABLE, JoinError
+    from hf_ddp_ext.distributed.start import join_timeout
 
     parser = run.get_args_parser()
     parser.prog = "hf-ddp launch"
@@ -69,7 +69,7 @@ def main(words: list[str]) -> int:
 
 @contextmanager
 def _gathered(args: Namespace, limit: float, fewest: int, most: int) -> Iterator[None]:
-    from hf_ddp_ext.sync.join import Join
+    from hf_ddp_ext.distributed.rendezvous import Rendezvous
 
     if limit <= 0:
         raise SetupError(f"--join-timeout must be above 0, not {limit:g}.")
@@ -92,7 +92,7 @@ def _gathered(args: Namespace, limit: float, fewest: int, most: int) -> Iterator
         from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
         host, port = parse_rendezvous_endpoint(args.rdzv_endpoint, port)
-    join = Join(
+    join = Rendezvous(
         *("node", args.node_rank, most, host, port),
         serves=args.node_rank == 0,
         timeout=limit,
@@ -131,7 +131,7 @@ def _work_without_libuv() -> None:
     import torch.distributed as dist
     from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend, static_tcp_rendezvous
 
-    from hf_ddp_ext.sync.store import USE_LIBUV
+    from hf_ddp_ext.distributed.store import USE_LIBUV
 
     if USE_LIBUV:
         return

@@ -1,1 +1,1 @@
-"""Optuna searches. Rank 0 directs one study; every group of ranks asks it for trials through the store."""
+"""A search over any function, on groups of ranks. It knows Optuna, and nothing of transformers."""

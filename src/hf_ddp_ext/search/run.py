@@ -1,44 +1,28 @@
-"""`hyperparameter_search`, as every rank runs it."""
+"""A search, as every rank runs it: cut the job into groups, and let each ask the coordinator for trials."""
 
-import copy
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
+from dataclasses import dataclass
 
 import optuna
-from transformers import ProgressCallback
-from transformers.trainer_utils import BestRun
 
-from hf_ddp_ext.bridge import trainer as inside
-from hf_ddp_ext.bridge.hooks import Hooks
-from hf_ddp_ext.cluster import network
-from hf_ddp_ext.lockstep import entry, session
-from hf_ddp_ext.search import best, storage
-from hf_ddp_ext.search import optuna_internals as internals
-from hf_ddp_ext.search.director import Director, best_trials, why_none_succeeded
-from hf_ddp_ext.search.line import Caller
+from hf_ddp_ext.environments import network
+from hf_ddp_ext.log import logger
+from hf_ddp_ext.monitor.job import Job
+from hf_ddp_ext.monitor.report import RankFailure, Report
+from hf_ddp_ext.monitor.signals import Preempted
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search import compat, folders, recovery, rpc, storage
+from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.search.coordinator import Coordinator
+from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.shared_trial import SharedStudy, SharedTrial
-from hf_ddp_ext.search.trial import Trial, failure_outcome, free_model
-from hf_ddp_ext.watch.job import Job
-from hf_ddp_ext.watch.report import RankFailure, Report
-from hf_ddp_ext.watch.signals import Preempted
-
-
-def search(trainer: Any, stock: entry.Method, keep: Callable[[optuna.Study], None], *args: Any, **kwargs: Any) -> Any:
-    """Collective. Every rank returns the same best run, or raises naming the same first cause."""
-    backend = args[4] if len(args) > 4 else kwargs.get("backend")
-    if backend not in (None, "optuna"):
-        return stock(*args, **kwargs)
-    options = Options.parse(*args, **kwargs)
-    with entry.call(trainer, "hyperparameter_search()") as job:
-        options.check(trainer, job.size)
-        return _Search(trainer, job, options).run(keep)
 
 
 def cut(hosts: list[str], size: int) -> list[list[int]]:
-    """Groups of `size` ranks, within one host as far as each host's ranks allow."""
+    """Return groups of `size` ranks, within one host as far as each host's ranks allow."""
     by_host: dict[str, list[int]] = {}
     for rank, host in enumerate(hosts):
         by_host.setdefault(host, []).append(rank)
@@ -47,113 +31,143 @@ def cut(hosts: list[str], size: int) -> list[list[int]]:
     return sorted(order[start : start + size] for start in range(0, len(order), size))
 
 
-class _Search:
-    def __init__(self, trainer: Any, job: Job, options: Options) -> None:
-        self._trainer, self._job, self._options = trainer, job, options
+@dataclass
+class _Summary:
+    """What rank 0 tells all ranks when the search is over."""
+
+    study: compat.StudyCopy
+    failure: Report | None
+    preempted: bool
+    losers: list[Folder]
+    choices: dict[str, list[object]]
+
+
+class Search:
+    """One call of a search. `output_dir` is where all trials have their folders, if that is known in advance."""
+
+    def __init__(self, job: Job, options: Options, output_dir: str | None = None, as_lines: bool = True) -> None:
+        self._job, self._options, self._output_dir = job, options, output_dir
+        self._as_lines = as_lines and not options.show_progress_bar
         self._name = f"search-{job.group.name}.{job.group.ops}"
         self._keys = job.store.under(self._name)
-        self._director: Director | None = None
+        self._coordinator: Coordinator | None = None
+        self._active: ActiveTrial | None = None
         self._error: BaseException | None = None
 
-    def run(self, keep: Callable[[optuna.Study], None]) -> Any:
-        trainer, job, options = self._trainer, self._job, self._options
-        hosts = job.group.exchange("the start of the search", [network.network_stack(), options.ranks_per_trial])
+    def run(self, objective: Callable[[ActiveTrial], object], setup: Mapping[str, str] | None = None) -> optuna.Study:
+        """Collective. Every rank returns the study: rank 0 the real one, and the others a copy in memory.
+
+        `setup` describes what the scores depend on. Call `raise_if_unfinished` afterwards.
+        """
+        job, options = self._job, self._options
+        if job.in_trial:
+            raise RuntimeError("A search cannot run inside a trial of another search.")
+        hosts = job.group.all_gather_object(
+            "the start of the search", (network.network_stack(), options.ranks_per_trial)
+        )
         if len({size for _, size in hosts}) > 1:
             raise ValueError(f"ranks_per_trial differs between ranks: {[size for _, size in hosts]}.")
         groups = cut([host for host, _ in hosts], options.ranks_per_trial or job.size)
         index = next(index for index, members in enumerate(groups) if job.rank in members)
-        caller = Caller(self._keys.under(f"line/{index}"), job)
-        with Hooks() as hooks:
-            self._open(hooks, len(groups), caller)
-            job.group.meet("the opening of the study")
-            hooks.enter_context(inside.without_callbacks(trainer, ProgressCallback))
-            hooks.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
-            free_model(trainer)
+        with Patcher() as patcher:
+            client = self._open(patcher, setup)
+            job.group.barrier("the opening of the study")
+            self._lasting_name = job.group.broadcast_object("the study's name", self._name_if_lasting())
             if len(groups) > 1:
                 self._regroup(f"{self._name}/{index}", groups[index])
-            self._work(caller, index)
+                if self._lasting_name:
+                    patcher.enter_context(job.draining_on_deaths(self._spare_own_trials))
+            self._work(client, objective, index)
             if len(groups) > 1:
                 self._regroup(f"{self._name}-over", list(range(job.size)))
-        session.reset(trainer)
-        return self._finish(keep)
+            job.group.connect("the end of the search")
+        return self._share_study()
 
-    def _open(self, hooks: Hooks, groups: int, caller: Caller) -> None:
+    def _open(self, patcher: Patcher, setup: Mapping[str, str] | None) -> rpc.Client:
         options, job = self._options, self._job
         job.position.mark("opening the study")
-        study = options.study
         if job.rank == 0:
-            if study is None:
-                study = storage.open_study(options.direction, **options.for_study)
-            lines = [self._keys.under(f"line/{index}") for index in range(groups)]
-            as_lines = self._trainer.args.disable_tqdm and not options.show_progress_bar
-            self._director = Director(study, options, job, lines, as_lines)
-            internals.redirect_stop(study, self._director.stop, hooks)
-            hooks.callback(self._director.close)
-        elif study is not None:
-            internals.redirect_stop(study, SharedStudy(caller).stop, hooks)
+            study = options.study or storage.open_study(options)
+            compat.prepare(study)
+            self._coordinator = coordinator = Coordinator(study, options, job, self._as_lines)
+            patcher.callback(coordinator.close)
+            compat.redirect_stop(study, coordinator.stop, patcher)
+            coordinator.recovery.compare_setup(setup or {})
+            if job.size == 1:
+                return rpc.Client(self._keys, job, coordinator.handle)
+            patcher.callback(rpc.Server(self._keys, coordinator.handle).close)
+        client = rpc.Client(self._keys, job, None)
+        if job.rank and options.study is not None:
+            compat.redirect_stop(options.study, SharedStudy(client).stop, patcher)
+        return client
+
+    def _name_if_lasting(self) -> str | None:
+        study = self._coordinator and self._coordinator.study
+        return study.study_name if study and not compat.is_in_memory(study) else None
 
     def _regroup(self, family: str, members: list[int]) -> None:
         job = self._job
         job.position.mark("the search, waiting for other groups")
         job.group.regroup(family, members, "the other groups of the search", range(job.size), patient=True)
-        inside.follow_group(job.group.rank, job.group.size)
+        compat.tell_accelerate(job.group.rank, job.group.size)
 
-    def _work(self, caller: Caller, index: int) -> None:
-        trainer, job, group = self._trainer, self._job, self._job.group
-        outcome: dict[str, Any] | None = None
+    def _work(self, client: rpc.Client, objective: Callable[[ActiveTrial], object], index: int) -> None:
+        job, group = self._job, self._job.group
+        outcome: Outcome | None = None
         while True:
+            job.wait_if_draining()
             try:
                 if group.rank == 0:
-                    self._keys.set(f"order/{index}", [caller.ask("next", group.name, outcome)])
-                group.meet("the next trial")
-            except RankFailure as failure:
-                # Another group ended the search just as this one's trial did.
+                    self._keys.set(f"order/{index}", [client.call(NextTrial(group.family, group.members, outcome))])
+                group.barrier("the next trial")
+            except RankFailure:  # the trial was cancelled just as it ended
                 group.recover()
-                outcome = failure_outcome(failure.report)
                 continue
-            (order,) = self._keys.peek(f"order/{index}")
+            except Preempted:  # the job is draining
+                continue
+            order: Order | None = self._keys.peek(f"order/{index}")[0]
             if order is None:
                 return
-            if trainer.args.should_save:
-                best.remove_checkpoints(trainer.args.output_dir, order["losers"])
-            trial = Trial(trainer, job, self._options, SharedTrial(order["number"], caller), order)
-            outcome = trial.run()
-            self._error = self._error or trial.error
+            folders.remove_checkpoints(self._output_dir, order.losers)
+            self._active = ActiveTrial(job, self._options, SharedTrial(order.number, client), order)
+            outcome = self._active.run(objective)
+            self._error = self._error or self._active.error
+            if self._options.gc_after_trial:
+                gc.collect()
 
-    def _finish(self, keep: Callable[[optuna.Study], None]) -> Any:
-        trainer, job, options, director = self._trainer, self._job, self._options, self._director
-        summary = job.group.share("the result of the search", director and _summary(director))
-        study = director.study if director else internals.copy_in_memory(*summary["study"])
-        if not director and options.study is not None and internals.is_in_memory(options.study):
-            internals.become(options.study, study)
-        keep(study)
-        if summary["preempted"] and not summary["failure"]:
+    def _spare_own_trials(self, culprit: int) -> None:
+        """The job is ending because of one rank. Record that other groups' trials must not lose a try for it."""
+        job, options = self._job, self._options
+        if self._coordinator:
+            self._coordinator.spare_trials_without(culprit)
+        elif culprit == 0 and self._active and self._active.is_leader and 0 not in job.group.members:
+            # The coordinator is gone, so the storage is opened here, if this rank can reach it.
+            with suppress(Exception):
+                study = options.study or storage.load_study(options.storage, self._lasting_name)
+                recovery.spare(study, self._active.trial.number, self._active.order.token)
+
+    def _share_study(self) -> optuna.Study:
+        options, coordinator = self._options, self._coordinator
+        own = coordinator and _Summary(
+            compat.StudyCopy.of(coordinator.study, self._job.size > 1),
+            *(coordinator.failure, coordinator.preempted, coordinator.losers(), coordinator.choices),
+        )
+        self.summary: _Summary = self._job.group.broadcast_object("the result of the search", own)  # type: ignore[assignment]
+        study = coordinator.study if coordinator else self.summary.study.open()
+        if not coordinator and options.study is not None and compat.is_in_memory(options.study):
+            compat.become(options.study, study)
+            study = options.study
+        if not self.summary.preempted:
+            folders.remove_checkpoints(self._output_dir, self.summary.losers)
+        return study
+
+    def raise_if_unfinished(self) -> None:
+        """Raise on every rank, naming the same first cause, if a failure or SIGTERM ended the search."""
+        job, report = self._job, self.summary.failure
+        if report is not None:
+            own = (self._coordinator and self._coordinator.error) or self._error
+            raise job.leave_with(report, own if report.rank == job.rank else None)
+        if self.summary.preempted:
+            if job.rank == 0:
+                logger.warning("SIGTERM: the search has stopped. Go on with a storage and load_if_exists=True.")
             raise Preempted
-        best.remove_checkpoints(trainer.args.output_dir, summary["losers"])
-        winners = best_trials(study)
-        if summary["failure"] or not winners:
-            self._raise(summary["failure"], study)
-        several = len(study.directions) > 1
-        if not (trainer.args.load_best_model_at_end and best.load(trainer, job, options, study, winners[0])):
-            best.build_fresh(trainer)
-        runs = [BestRun(str(trial.number), trial.values if several else trial.value, trial.params) for trial in winners]
-        return runs if several else runs[0]
-
-    def _raise(self, failure: dict[str, Any] | None, study: optuna.Study) -> None:
-        with suppress(Exception):  # model_init may be the very thing that failed, and the first cause matters more
-            best.build_fresh(self._trainer)
-        if failure is None:
-            raise ValueError(why_none_succeeded(study))
-        report = Report(**failure)
-        own = (self._director and self._director.error) or self._error
-        raise self._job.leave_with(report, own if report.rank == self._job.rank else None)
-
-
-def _summary(director: Director) -> dict[str, Any]:
-    study = director.study
-    return {
-        "study": [study.study_name, study.directions, study.get_trials(deepcopy=False), study.user_attrs],
-        "failure": director.failure and asdict(director.failure),
-        "preempted": director.preempted,
-        "losers": director.losers(),
-    }

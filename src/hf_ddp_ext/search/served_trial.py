@@ -1,47 +1,73 @@
-"""The director's side of `SharedTrial`."""
+"""The coordinator's side of `SharedTrial`."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import optuna
 
-from hf_ddp_ext.search.ledger import Ledger
+from hf_ddp_ext.search import choices, compat
+from hf_ddp_ext.search.messages import TrialCall
+from hf_ddp_ext.search.recovery import TrialRecovery, record_of
 
 
 class ServedTrial:
     """Several ranks ask each question. The real trial hears it once, and all get that answer."""
 
-    def __init__(self, trial: optuna.Trial, ledger: Ledger) -> None:
-        self._trial, self._ledger = trial, ledger
-        self._choices: dict[str, int] = {}
+    def __init__(self, trial: optuna.Trial, recovery: TrialRecovery, known_choices: dict[str, list[object]]) -> None:
+        self.trial, self._recovery, self._known_choices = trial, recovery, known_choices
+        self._chosen: dict[str, int] = {}
         self._reported: set[int] = set()
         self._verdicts: dict[tuple[int | None, int], bool] = {}
 
-    def answer(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        part = getattr(self, method) if hasattr(ServedTrial, method) else getattr(self._trial, method)
-        return part(*args, **kwargs) if callable(part) else part
+    def answer(self, call: TrialCall) -> object:
+        part = getattr(self if hasattr(ServedTrial, call.name) else self.trial, call.name)
+        return part(*call.args, **call.kwargs) if callable(part) else part
 
-    def choose(self, name: str, choices: list[Any]) -> int:
-        """By position, so that each rank gets its own object."""
-        if name not in self._choices:
-            value = self._trial.suggest_categorical(name, choices)
-            exact = [index for index, choice in enumerate(choices) if type(choice) is type(value) and choice == value]
-            position = self._trial.distributions[name].to_internal_repr(value)
-            self._choices[name] = exact[0] if exact else int(position)
-        return self._choices[name]
+    def choose(self, name: str, given: list[object]) -> int:
+        """Answer with a position, so that each rank gets its own object."""
+        if name not in self._chosen:
+            if not choices.are_copies(self._known_choices.get(name, []), given):
+                self._known_choices[name] = given
+            offered: Sequence[object] = self._known_choices[name]
+            if compat.stores_json(self.trial.study):
+                offered = [choices.for_storage(choice) for choice in offered]
+            try:
+                value = self.trial.suggest_categorical(name, offered)  # type: ignore[arg-type]
+            except ValueError as error:
+                if "dynamic value space" not in str(error):
+                    raise
+                raise ValueError(
+                    f"The choices of {name!r} differ from those of earlier trials in this study, which Optuna does "
+                    "not allow. Give the new choices a new name, or start a new study."
+                ) from error
+            self._chosen[name] = choices.position(offered, value) or 0
+        return self._chosen[name]
 
     def report(self, value: float, step: int) -> None:
         if step not in self._reported:
-            self._trial.report(value, step)
+            self.trial.report(value, step)
             self._reported.add(step)
 
     def should_prune(self, step: int | None, nth: int) -> bool:
         if (step, nth) not in self._verdicts:
-            self._verdicts[step, nth] = self._trial.should_prune()
+            self._verdicts[step, nth] = self.trial.should_prune()
         return self._verdicts[step, nth]
 
     def report_and_judge(self, value: float, step: int) -> bool:
         self.report(value, step)
-        return self._trial.should_prune()
+        return self.trial.should_prune()
 
-    def note(self, facts: dict[str, Any]) -> None:
-        self._ledger.note(self._trial, **facts)
+    def claim_folder(self, name: str, root: str | None) -> bool:
+        """Record a folder as this trial's, unless another trial of the study has it, perhaps on another host."""
+        study, own = self.trial.study, record_of(compat.frozen(self.trial.study, self.trial))
+        folders, roots = own.get("folders", []), own.get("roots", [])
+        others = (record_of(trial) for trial in study.get_trials(deepcopy=False))
+        if name not in folders and any(name in other.get("folders", ()) for other in others):
+            return False
+        self._recovery.note(
+            self.trial, folders=list(dict.fromkeys([*folders, name])), roots=list(filter(None, {*roots, root}))
+        )
+        return True
+
+    def step_unit(self, steps_per_epoch: int) -> int:
+        """Return the steps in an epoch by which all trials count: those of the first trial that asked."""
+        return self._recovery.first_of("steps_per_epoch", steps_per_epoch)

@@ -1,26 +1,27 @@
-"""The trial that every rank holds. Its calls are answered by the director's real one."""
+"""The trial that every rank holds. Its calls are answered by the coordinator's real one."""
 
 import datetime
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import optuna
 
-from hf_ddp_ext.search.line import Caller
+from hf_ddp_ext.search.messages import StudyCall, TrialCall
+from hf_ddp_ext.search.rpc import Client
 
 
 class SharedTrial(optuna.trial.BaseTrial):
     """No call is collective, so any may be made on some ranks only. The same question gets the same answer."""
 
-    def __init__(self, number: int, caller: Caller) -> None:
-        self._number, self._caller = number, caller
+    def __init__(self, number: int, client: Client) -> None:
+        self._number, self._client = number, client
         self._last_report: int | None = None
         self._asked_since = 0
-        self.study = SharedStudy(caller)
+        self.study = SharedStudy(client)
         self.names_read: set[str] = set()
 
-    def _ask(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return self._caller.ask("trial", self._number, method, list(args), kwargs)
+    def _ask(self, method: str, *args: object, **kwargs: object) -> Any:
+        return self._client.call(TrialCall(self._number, method, args, kwargs))
 
     def suggest_float(
         self, name: str, low: float, high: float, *, step: float | None = None, log: bool = False
@@ -55,16 +56,19 @@ class SharedTrial(optuna.trial.BaseTrial):
         return bool(self._ask("should_prune", self._last_report, self._asked_since))
 
     def report_and_judge(self, value: float, step: int) -> bool:
-        """For Trainer's own reports, which one rank makes for its group."""
+        """Report and ask the pruner in one request, which one rank makes for its group."""
         return bool(self._ask("report_and_judge", float(value), step))
 
-    def note(self, **facts: Any) -> None:
-        self._ask("note", facts)
+    def claim_folder(self, name: str, root: str | None) -> bool:
+        return bool(self._ask("claim_folder", name, root))
 
-    def set_user_attr(self, key: str, value: Any) -> None:
+    def step_unit(self, steps_per_epoch: int) -> int:
+        return int(self._ask("step_unit", steps_per_epoch))
+
+    def set_user_attr(self, key: str, value: object) -> None:
         self._ask("set_user_attr", key, value)
 
-    def set_system_attr(self, key: str, value: Any) -> None:
+    def set_system_attr(self, key: str, value: object) -> None:
         self._ask("set_system_attr", key, value)
 
     def set_constraint(self, key: str, value: float) -> None:
@@ -101,18 +105,17 @@ class SharedTrial(optuna.trial.BaseTrial):
 
 
 class SharedStudy:
-    """`trial.study`: attributes and methods of the director's study."""
+    """`trial.study`: attributes and methods of the coordinator's study."""
 
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_caller":
+        if name.startswith("__") or name == "_client":
             raise AttributeError(name)
         if callable(getattr(optuna.Study, name, None)):
-            method: Callable[..., Any] = lambda *a, **k: self._caller.ask("study", name, list(a), k)  # noqa: E731
-            return method
-        return self._caller.ask("study", name, [], {})
+            return lambda *args, **kwargs: self._client.call(StudyCall(name, args, kwargs))
+        return self._client.call(StudyCall(name))
 
 
 class _Watched(dict[str, Any]):
@@ -138,5 +141,5 @@ class _Watched(dict[str, Any]):
         self._read.update(super().keys())
         return super().items()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict, (list(super().items()),)

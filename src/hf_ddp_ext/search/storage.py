@@ -1,6 +1,8 @@
 """Opening the study."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,27 +10,36 @@ import optuna
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
+from hf_ddp_ext.monitor.report import is_disk_full
+from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.options import Options
+
 DEFAULT_STUDY_NAME = "search"
 # A job killed while it writes leaves the lock behind. A write takes milliseconds, so this is long enough.
 _STALE_LOCK_S = 10
 _SQLITE_MAGIC = b"SQLite format 3"
 
 
-def open_study(direction: Any, storage: Any = None, **options: Any) -> optuna.Study:
-    is_path = isinstance(storage, os.PathLike) or (isinstance(storage, str) and "://" not in storage)
-    resuming = options.get("load_if_exists")
-    if options.get("study_name") is None and (is_path or (resuming and storage is not None)):
-        options["study_name"] = DEFAULT_STUDY_NAME  # a random name could never be found again
-    if options.get("directions") is None:
-        options |= {"directions": list(direction)} if isinstance(direction, list | tuple) else {"direction": direction}
+def open_study(options: Options) -> optuna.Study:
+    name, storage = options.study_name, options.storage
+    if name is None and (_is_path(storage) or (options.load_if_exists and storage is not None)):
+        name = DEFAULT_STUDY_NAME  # a random name could never be found again
+    directions = options.directions or (options.direction if isinstance(options.direction, list | tuple) else None)
+    wanted = [str(getattr(each, "name", each)).lower() for each in directions or [options.direction or "minimize"]]
     try:
-        study = optuna.create_study(storage=journal(Path(storage)) if is_path else storage, **options)
+        study = optuna.create_study(
+            storage=journal(Path(storage)) if _is_path(storage) else storage,
+            sampler=options.sampler,
+            pruner=options.pruner,
+            study_name=name,
+            directions=wanted,
+            load_if_exists=options.load_if_exists,
+        )
     except optuna.exceptions.DuplicatedStudyError:
         raise optuna.exceptions.DuplicatedStudyError(
-            f"The storage already has a study called {options['study_name']!r}. Pass load_if_exists=True to go on "
-            "with it, or another study_name or storage to start a new one."
+            f"The storage already has a study called {name!r}. Pass load_if_exists=True to go on with it, or another "
+            "study_name or storage to start a new one."
         ) from None
-    wanted = [str(getattr(each, "name", each)).lower() for each in options.get("directions") or [direction]]
     if (stored := [each.name.lower() for each in study.directions]) != wanted:
         raise ValueError(
             f"The stored study {study.study_name!r} has the direction {stored}, but this search asks for {wanted}. "
@@ -37,6 +48,41 @@ def open_study(direction: Any, storage: Any = None, **options: Any) -> optuna.St
     if any(trial.state != optuna.trial.TrialState.WAITING for trial in study.get_trials(deepcopy=False)):
         study.sampler.reseed_rng()  # a seeded sampler would draw the earlier job's values again
     return study
+
+
+def load_study(storage: Any, name: str | None) -> optuna.Study:
+    """Open a study that exists. A journal that does not is never created."""
+    if _is_path(storage):
+        storage = journal(Path(storage).expanduser().resolve(strict=True))
+    return optuna.load_study(study_name=name, storage=storage)
+
+
+def _is_path(storage: object) -> bool:
+    return isinstance(storage, os.PathLike) or (isinstance(storage, str) and "://" not in storage)
+
+
+class StorageError(OSError):
+    """The study's file can no longer be used. The message has its path and the remedy."""
+
+
+@contextmanager
+def naming_faults(study: optuna.Study) -> Iterator[None]:
+    """Surround a use of the study. Optuna would write a vanished journal anew, and fail on it in some other way."""
+    path = compat.file_of(study)
+    if path is not None and not path.exists():
+        raise StorageError(
+            f"The study's file {path} has vanished during the search. The trials' checkpoints are still there. Put the "
+            "file back, or start a new study, on a disk that is not cleaned meanwhile."
+        )
+    try:
+        yield
+    except Exception as error:
+        if path is None or isinstance(error, StorageError) or not is_disk_full(error):
+            raise
+        raise StorageError(
+            f"The disk that holds the study's file {path} is full. The finished trials are kept. Make room, and go on "
+            "with load_if_exists=True."
+        ) from error
 
 
 def journal(path: Path) -> JournalStorage:

@@ -1,1 +1,0 @@
-"""The only place that knows private parts of transformers and accelerate. `contract` lists them."""

@@ -1,1 +1,0 @@
-"""Agreed steps, exact evaluation, and recovery from running out of memory."""

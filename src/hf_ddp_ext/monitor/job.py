@@ -1,0 +1,378 @@
+"""This process's part in the job: its group, its position, and what happens when something fails."""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from hf_ddp_ext.distributed import compat, start
+from hf_ddp_ext.distributed.group import Group
+from hf_ddp_ext.distributed.store import MemoryStore, Store, pauses, within
+from hf_ddp_ext.environments import torchrun
+from hf_ddp_ext.monitor.local_peers import StatusFile
+from hf_ddp_ext.monitor.position import Position, Wait
+from hf_ddp_ext.monitor.report import RankFailure, Report
+from hf_ddp_ext.monitor.signals import Preempted, hide_traceback, interrupt, interruptible, on_sigterm
+from hf_ddp_ext.monitor.watcher import TICK_S, Watcher
+
+# After an exception that ends a call, how long a rank waits for the others before it raises without them.
+_RECOVERY_PATIENCE_S = 3.0
+_NCCL_RECOVERY_PATIENCE_S = 20.0  # they must first abort their communicators
+_CANCEL_GRACE_S = 2.0
+_DRAIN_LIMIT_S = 25.0  # torchrun sends SIGKILL 30 s after a rank has died
+_SOCKET_ERROR_PATIENCE_S = 8.0
+_REPORT_ATTRIBUTE = "hf_ddp_ext_report"
+_EFFECT_ATTRIBUTE = "hf_ddp_ext_is_effect"
+
+_current: "Job | None" = None
+_jobs_started = 0
+
+
+class Agreed(Exception):
+    """A base for exceptions that all ranks of a group raise at the same place, so that none needs to be told."""
+
+
+def current() -> "Job":
+    """The job of torch's default process group, or of this process alone if there is none."""
+    global _current, _jobs_started
+    world = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    if _current is not None and _current.pid == os.getpid() and _current.group.torch_group is not world:
+        _current.close()
+        _current = None
+    if _current is None or _current.pid != os.getpid():
+        if world is not None and world.size() > 1:
+            _jobs_started += 1
+            prefix = f"hf_ddp_ext/job/{start.attempt()}.{_jobs_started}/"
+            _current = Job(Store(compat.default_store(), prefix).reconnect(), world.rank(), world.size())
+        else:
+            _current = Job(Store(MemoryStore()), 0, 1)
+    return _current
+
+
+class Job:
+    """This process's view of the job. It passes failures and SIGTERM between ranks, and knows what each waits for."""
+
+    def __init__(self, store: Store, rank: int, size: int) -> None:
+        self.store, self.rank, self.size, self.pid = store, rank, size, os.getpid()
+        # If this rank serves the store, it must go on doing so when the first group is replaced.
+        self._server = compat.default_store() if size > 1 else None
+        self.group = Group(store, self, rank, size)
+        self._box = StatusFile() if size > 1 else None
+        self.position = Position(rank, self.group, self._box)
+        self._watcher = Watcher(store, rank, size, self.group, self.position, self._box) if self._box else None
+        self._output_dir: str | None = None
+        self._signalled = False
+        self._preemptions = 0
+        self._recorded: Report | None = None
+        self._classify: Callable[[BaseException], str] | None = None
+        self._cancelled: tuple[str, Report] | None = None
+        self._trial_key = ""
+        self.is_configured = self.is_draining = self._trial_is_innermost = False
+        if self._watcher:
+            self._watcher.on_cancel = self._on_cancel
+        atexit.register(self._at_exit)
+
+    def configure(self, output_dir: str | None, hang_timeout: float) -> None:
+        self._output_dir, self.is_configured = output_dir, True
+        if self._watcher:
+            self._watcher.shutdown.output_dir, self._watcher.hang_timeout = output_dir, hang_timeout
+
+    @contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        """Surround a call that all ranks must make. If it raises on one rank, it raises on all."""
+        position, outer = self.position, self.position.call
+        # Between a trial and the calls that it makes stands the user's code, which may catch what they raise.
+        if outer is not None and not self._trial_is_innermost:
+            self.group.connect(name)
+            yield
+            return
+        position.follow_this_thread()
+        position.call, self._recorded, self._trial_is_innermost = name, None, False
+        position.mark(f"the start of {name}")
+        try:
+            with on_sigterm(self._preempt) if outer is None else nullcontext():
+                try:
+                    if self.group.needs_recovery:
+                        self.group.recover()
+                    self.group.connect(name)
+                    if self._watcher and outer is None:
+                        self._watcher.take_stock()
+                    yield
+                except Preempted:
+                    if outer is None:
+                        self.preemption_was_handled()
+                    raise
+                except (Exception, KeyboardInterrupt) as error:
+                    if isinstance(error, Agreed) or self._report_of(error):
+                        raise
+                    raise self._fail_together(error)  # noqa: B904
+        finally:
+            position.call, self._trial_is_innermost = outer, outer is not None
+            position.mark(f"the {'script' if outer is None else 'objective'}, after {name}")
+
+    def _fail_together(self, error: BaseException) -> BaseException:
+        report = self.fail(error, self._classify(error) if self._classify else "raise")
+        patience = _RECOVERY_PATIENCE_S if self.group.backend == "gloo" else _NCCL_RECOVERY_PATIENCE_S
+        if self.in_trial or not isinstance(error, KeyboardInterrupt):
+            with suppress(dist.DistError):
+                self.group.recover(None if self.in_trial else patience)
+        return self.leave_with(report, error)
+
+    def fail(self, error: BaseException, verdict: str = "raise") -> Report:
+        """Tell the group that this rank has stopped. Return the first cause, which may be another rank's."""
+        report = self._report_of(error) or self.cause_of(error)
+        if report is None:
+            report = Report.of_exception(self.position.status(with_stack=False), error)
+            report.verdict = verdict
+        if self.group.size > 1:
+            with suppress(dist.DistError), self.waiting("the store", [0]):
+                report = self._announce(report)
+        return report
+
+    def cause_of(self, error: BaseException) -> Report | None:
+        """Return the failure of another rank from which this error follows, if there is one."""
+        if isinstance(error, RankFailure):
+            return error.report
+        if (cancelled := self._cancellation()) and cancelled.verdict == "timeout":
+            return cancelled
+        # Once we have aborted the group, any error may follow from that: c10d has many, and NCCL leaves rubbish.
+        is_effect = self.group.aborted or _is_socket_error(error)
+        if self._watcher and is_effect and (cause := self._find_cause(self._watcher, error)):
+            vars(error)[_EFFECT_ATTRIBUTE] = True
+            return cause
+        return None
+
+    def _announce(self, report: Report) -> Report:
+        """Make the ranks of this group raise. Return the group's first failure."""
+        first = Report(**self.store.claim(f"{self.group.name}/failure", asdict(report)))
+        self.store.add("alarms")
+        return first
+
+    def _find_cause(self, watcher: Watcher, error: BaseException) -> Report | None:
+        """A socket error is an effect. If its cause is a death or a hang, the watcher ends the job meanwhile."""
+        watcher.socket_error = str(error)
+        deadline = self.position.clock + _SOCKET_ERROR_PATIENCE_S
+        try:
+            while self.position.clock < deadline:
+                self.check()
+                time.sleep(0.01)
+        except RankFailure as failure:
+            return failure.report
+        finally:
+            watcher.socket_error = None
+        return None
+
+    def leave_with(self, report: Report, error: BaseException | None) -> BaseException:
+        """Record a failure that ends the call, and return what to raise: this rank's own error if it has one."""
+        if error is None or (report.rank != self.rank and hasattr(error, _EFFECT_ATTRIBUTE)):
+            error = RankFailure.of(report)
+            error.__suppress_context__ = True
+        self._recorded = vars(error)[_REPORT_ATTRIBUTE] = report
+        # The error may yet be caught, so the files that launchers read are written only at exit.
+        if report.reporter == self.rank and not self.in_trial and not report.is_pruning:
+            report.save(self._output_dir)
+        if report.is_interrupt:
+            hide_traceback(error)
+        return error
+
+    def _report_of(self, error: BaseException | None) -> Report | None:
+        return self._recorded if getattr(error, _REPORT_ATTRIBUTE, None) is self._recorded else None
+
+    @property
+    def in_trial(self) -> bool:
+        return self.position.trial is not None
+
+    @property
+    def preempted(self) -> bool:
+        """Some rank has had a SIGTERM that has not yet been acted on. Ranks learn of it at different moments."""
+        return self._signalled or bool(self._watcher and self._watcher.preemptions > self._preemptions)
+
+    def preemption_was_handled(self) -> None:
+        """Note, on all ranks at the same step, that the checkpoint for the last SIGTERM is saved."""
+        self._signalled = False
+        self._preemptions += 1
+
+    def _preempt(self) -> None:
+        if self._watcher and not self._signalled:
+            self._watcher.announce_preemption(self._preemptions + 1)
+        self._signalled = True
+
+    # Trials.
+
+    @contextmanager
+    def trial(self, number: int, key: str, classify: Callable[[BaseException], str]) -> Iterator[None]:
+        """Surround a trial's objective. `key` names it for `cancel_trial`, and `classify` judges this rank's errors."""
+        self.position.trial, self._trial_key = number, key
+        self._classify, self._trial_is_innermost = classify, True
+        try:
+            with interruptible(self._raise_if_timed_out):
+                yield
+        finally:
+            self._classify, self._trial_is_innermost = None, False
+
+    def cancel_trial(self, family: str, key: str, report: Report) -> None:
+        """From any thread: make the ranks that run this trial raise."""
+        if self._watcher:
+            self.store.set(f"{family}/cancel", [key, asdict(report)])
+            self.store.add("alarms")
+        else:
+            self._on_cancel(key, report)
+
+    def _cancellation(self) -> Report | None:
+        cancelled = self._cancelled
+        return cancelled[1] if cancelled and self._classify and cancelled[0] == self._trial_key else None
+
+    def _on_cancel(self, key: str, report: Report) -> None:
+        if self._cancelled and self._cancelled[0] == key:
+            return
+        self._cancelled = (key, report)
+        timer = threading.Timer(_CANCEL_GRACE_S, self._free_cancelled_trial)
+        timer.name, timer.daemon = "hf_ddp_ext-cancel", True
+        timer.start()
+
+    def _free_cancelled_trial(self) -> None:
+        """The trial has not reached any of our code. Abort its collectives, and after a timeout interrupt it."""
+        if report := self._cancellation():
+            if self.group.size > 1:
+                self._announce(report)
+            if report.verdict == "timeout":
+                interrupt(self.position.thread)
+
+    def _raise_if_timed_out(self) -> None:
+        if (report := self._cancellation()) and self.position.wait is None:
+            raise RankFailure.of(report)
+
+    def end(self, report: Report) -> NoReturn:
+        """From any thread: end the whole job with this report."""
+        if self._watcher:
+            self._watcher.shutdown.end(report, self._watcher.working_store)
+        report.write(self._output_dir, first=True)
+        report.show()
+        compat.exit_now(1)
+
+    @contextmanager
+    def draining_on_deaths(self, spare: Callable[[int], None]) -> Iterator[None]:
+        """If a rank of another group ends the job meanwhile, call `spare` with it, and save this group's trial."""
+        assert self._watcher is not None
+        self._watcher.shutdown.before_exit = functools.partial(self._drain, spare)
+        try:
+            yield
+        finally:
+            self._watcher.shutdown.before_exit = None
+
+    def _drain(self, spare: Callable[[int], None], culprit: int) -> None:
+        deadline = time.monotonic() + _DRAIN_LIMIT_S
+        self.is_draining = self._signalled = culprit not in self.group.members
+        with suppress(Exception):  # the storage and the store may both have gone with the culprit
+            within(_DRAIN_LIMIT_S / 2, lambda: spare(culprit))
+        for _ in pauses(limit=deadline - time.monotonic()):
+            if not (self.is_draining and self.in_trial):
+                break
+        if not torchrun.agent_hosts_store(os.environ):  # the store ends with rank 0, and checkpoints need it
+
+            def leave_last() -> None:
+                self.store.add("drained", self.is_draining)
+                if self.rank == 0:
+                    self._wait_for_count(
+                        self.store, "drained", self.size - self.group.size, deadline - time.monotonic()
+                    )
+
+            with suppress(RuntimeError, TimeoutError):
+                within(max(1, deadline - time.monotonic()), leave_last)
+
+    def wait_if_draining(self) -> None:
+        while self.is_draining:
+            time.sleep(1)  # the watcher will end the process
+
+    # What the group calls while it waits.
+
+    @contextmanager
+    def waiting(self, op: str, ranks: Sequence[int], patient: bool = False) -> Iterator[None]:
+        position, group = self.position, self.group
+        outer, position.wait = (
+            position.wait,
+            Wait(op, ranks, patient, group.name, group.ops, group.collectives_since_op()),
+        )
+        position.mark(position.phase)
+        try:
+            yield
+        finally:
+            position.wait = outer
+            self.progress()
+
+    def check(self) -> None:
+        if watcher := self._watcher:
+            while watcher.shutdown.has_begun and not self.is_draining:
+                time.sleep(0.05)  # the watcher is printing the report, and will end the process
+            if (failure := watcher.failure) and failure[0] == self.group.name:
+                raise RankFailure.of(failure[1])
+        if report := self._cancellation():
+            raise RankFailure.of(report)
+
+    def progress(self) -> None:
+        self.position.progressed = self.position.clock
+
+    # The end of the process.
+
+    def close(self) -> None:
+        atexit.unregister(self._at_exit)
+        if self._watcher and self._box:
+            self._watcher.stop()
+            self._box.close()
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self.pid:
+            return
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        report = None
+        if error is not None:
+            report = self._report_of(error)
+            if report is None and self._watcher and _is_socket_error(error):
+                report = self._find_cause(self._watcher, error)
+            report = report or Report.of_exception(self.position.status(with_stack=False), error)
+        if not (self._watcher and self._box):
+            if report and self._output_dir:
+                report.write(self._output_dir, first=True)
+            if report and report.is_interrupt and self._report_of(error):
+                report.show()
+            return
+        with suppress(RankFailure):
+            self.check()
+        self.position.left = report is None
+        self.position.mark(self.position.phase)
+        if report is not None:
+            self._watcher.shutdown.at_exit(report, self._watcher.working_store)
+        self._watcher.stop(self._last_words)
+        self._box.close()
+        self.group.close(failed=report is not None)
+
+    def _last_words(self, store: Store) -> None:
+        if self.rank:
+            store.add("closed")
+        elif not torchrun.agent_hosts_store(os.environ):
+            # The store ends with this process. Warned, the others stop using it without a screen of socket errors.
+            store.set("closing", True)
+            store.add("alarms")
+            self._wait_for_count(store, "closed", self.size - 1, 5 * TICK_S)
+
+    def _wait_for_count(self, store: Store, key: str, count: int, seconds: float) -> None:
+        for _ in pauses(limit=seconds):
+            if store.add(key, 0) >= count:
+                break
+
+
+def _is_socket_error(error: BaseException) -> bool:
+    if isinstance(error, RankFailure) or not isinstance(error, RuntimeError):
+        return False
+    text = str(error)
+    return isinstance(error, dist.DistError) or any(
+        mark in text for mark in ("gloo/", "gloo\\", "NCCL communicator", "NCCL error")
+    )

@@ -1,0 +1,54 @@
+"""`optimize`: an Optuna search over any function, on all ranks of a job."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optuna
+
+from hf_ddp_ext.distributed import compat, start
+from hf_ddp_ext.integrations import ray_train
+from hf_ddp_ext.log import logger
+from hf_ddp_ext.monitor import job as jobs
+from hf_ddp_ext.search.coordinator import best_runs, why_none_succeeded
+from hf_ddp_ext.search.options import Options
+from hf_ddp_ext.search.run import Search
+
+
+def optimize(
+    objective: Callable[[optuna.Trial], float | Sequence[float]], n_trials: int | None = None, **options: Any
+) -> optuna.Study:
+    """Run `objective(trial)` again and again, on every rank of a group and with the same values.
+
+    All ranks must call it. If a launcher started them and no process group exists yet, it starts one. Inside the
+    objective, torch's default process group is the trial's group, and the value that its rank 0 returns is the score.
+
+    Args:
+        objective: It may build any number of trainers with `DDPCallback`, or use plain `torch.distributed`.
+        n_trials: The most trials that this call runs. None sets no limit.
+        **options: `direction`, and the options of `hyperparameter_search`, such as `pruner` and `ranks_per_trial`.
+
+    Returns:
+        The study: the real one on rank 0, and a copy in memory on the others.
+
+    Raises:
+        Exception: On every rank, what the objective raised on any of them, unless `catch` covers it.
+    """
+    if not callable(objective):
+        raise TypeError(f"optimize() takes a function of a trial first, not {objective!r}. Pass a study as study=.")
+    options["n_trials"] = n_trials
+    if ray_train.in_worker():
+        ray_train.keep_study(options)
+    start.start_group_if_launched()
+    job = jobs.current()
+    if not job.is_configured and job.size > 1:
+        job.configure(None, compat.default_timeout())
+    with job.call("optimize()"):
+        search = Search(job, Options.parse("optimize()", job.size, options))
+        study = search.run(lambda active: objective(active.trial))  # type: ignore[arg-type]
+        search.raise_if_unfinished()
+    runs = best_runs(study, search.summary.choices)
+    if not runs and job.rank == 0:
+        logger.warning(why_none_succeeded(study))
+    elif ray_train.in_worker():
+        ray_train.report_best(runs if len(study.directions) > 1 else runs[0])
+    return study

@@ -1,0 +1,146 @@
+"""One trial, as each rank of its group runs it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import optuna
+import torch
+
+from hf_ddp_ext.monitor.job import Agreed, Job
+from hf_ddp_ext.monitor.signals import Preempted
+from hf_ddp_ext.search import folders
+from hf_ddp_ext.search.messages import Order, Outcome
+from hf_ddp_ext.search.options import Options
+from hf_ddp_ext.search.shared_trial import SharedTrial
+from hf_ddp_ext.search.storage import StorageError
+
+_current: "ActiveTrial | None" = None
+
+
+class PrunedTogether(optuna.TrialPruned, Agreed):
+    """The pruner's decision, raised on all ranks at the same step, so that nobody has to be freed."""
+
+
+class SearchRefused(ValueError):
+    """The search cannot give a true result. It ends the search whatever `catch` says."""
+
+
+def current() -> "ActiveTrial | None":
+    return _current
+
+
+class ActiveTrial:
+    """What an objective works with: the trial, its folders, and what must be undone when it ends."""
+
+    def __init__(self, job: Job, options: Options, trial: SharedTrial, order: Order) -> None:
+        self.job, self.options, self.trial, self.order = job, options, trial, order
+        self.is_leader = job.group.rank == 0
+        self.cleanup = ExitStack()
+        """It closes when the trial has ended and its ranks are in step again, however it ended."""
+        self.metrics: Mapping[str, object] | None = None
+        self.best_checkpoint: tuple[str, str, int] | None = None
+        self.error: BaseException | None = None
+        """What this rank raised, if that ends the search."""
+        self._folders: dict[str, str] = {}
+        self._replayed: set[int] = set()
+
+    def run(self, objective: Callable[["ActiveTrial"], object]) -> Outcome:
+        """Collective within the group, and safe whatever fails where."""
+        global _current
+        job = self.job
+        _current, job.position.step = self, None
+        try:
+            with self.cleanup:
+                try:
+                    with job.trial(self.trial.number, self.order.key, self._verdict):
+                        outcome = self._attempt(objective)
+                        job.group.barrier("the end of a trial")  # until all are here, any rank may still fail
+                except (Exception, KeyboardInterrupt) as error:
+                    outcome = self._failed(error)
+        finally:
+            _current, job.position.trial, job.position.step = None, None, None
+        job.position.mark("the search, between trials")
+        outcome.metrics, outcome.key = self.metrics, self.order.key
+        return outcome
+
+    def _attempt(self, objective: Callable[["ActiveTrial"], object]) -> Outcome:
+        try:
+            self.job.group.connect("the start of a trial")
+            self.job.position.mark("the objective")
+            result = objective(self)
+        except PrunedTogether:
+            return Outcome("pruned")
+        except Preempted:
+            return Outcome("preempted")
+        return Outcome("complete", _as_values(result), best_checkpoint=self.best_checkpoint)
+
+    def _verdict(self, error: BaseException) -> str:
+        if isinstance(error, optuna.TrialPruned):
+            return "pruned"
+        is_caught = isinstance(error, self.options.catch) and not isinstance(error, SearchRefused | StorageError)
+        return "caught" if is_caught and _device_works() else "raise"
+
+    def _failed(self, error: BaseException) -> Outcome:
+        report = self.job.fail(error, self._verdict(error))
+        self.job.group.recover()
+        if report.verdict == "raise":
+            self.error = error
+        return Outcome("pruned") if report.verdict == "pruned" else Outcome("failed", report=report)
+
+    def folder(self, output_dir: str, wanted: str, records_root: bool = False) -> str:
+        """Collective: return the name of this trial's own folder in `output_dir`."""
+        if output_dir not in self._folders:
+            name, root = "", Path(output_dir)
+            if self.is_leader:
+                recorded = str(root.resolve()) if records_root else None
+                earlier = [*self._folders.values(), *self.order.folders]
+                name = folders.claim(
+                    root, wanted, self.order.token, earlier, lambda n: self.trial.claim_folder(n, recorded)
+                )
+                self.cleanup.callback(folders.release_if_empty, root / name)
+            self._folders[output_dir] = self.job.group.broadcast_object("the trial's folder", name)
+        return self._folders[output_dir]
+
+    def earlier_folders(self, output_dir: str) -> list[str]:
+        """Return the folders of this trial's earlier tries, less any that another study has taken since."""
+        paths = [Path(output_dir, name) for name in self.order.folders]
+        return [str(path) for path in paths if not folders.is_foreign(path, self.order.token)]
+
+    def report_again(self, up_to_step: int) -> None:
+        """Give the pruner the values that an earlier try reported before the checkpoint that this one resumes."""
+        for step, value in self.order.reported.items():
+            if self.is_leader and int(step) <= up_to_step and int(step) not in self._replayed:
+                self._replayed.add(int(step))
+                self.trial.report(value, int(step))
+
+    def report_and_prune(self, value: float, step: int) -> None:
+        """Collective: report a value, and raise on all ranks if the pruner says so."""
+        verdict = "go on"
+        if self.is_leader:
+            try:
+                verdict = "prune" if self.trial.report_and_judge(value, step) else "go on"
+            except Preempted:
+                verdict = "preempted"
+        verdict = self.job.group.broadcast_object("the pruner's verdict", verdict)
+        if verdict != "go on":
+            raise PrunedTogether if verdict == "prune" else Preempted
+
+
+def _as_values(result: object) -> list[float] | str:
+    try:
+        return [float(each) for each in (result if isinstance(result, list | tuple) else [result])]  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError):
+        return f"{result!r:.200}"
+
+
+def _device_works() -> bool:
+    """After a device-side assert every CUDA call fails, and only a new process can go on."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.ones(1, device="cuda").add_(1)
+    except torch.OutOfMemoryError:
+        return True
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,157 @@
+"""The private parts of Optuna that we use, and the one place where a search must reach into accelerate."""
+
+import pickle
+import sqlite3
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import Engine, StaticPool
+
+from hf_ddp_ext.log import say_once
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search import choices
+
+AnyTrial = optuna.Trial | FrozenTrial
+
+
+def stores_json(study: optuna.Study) -> bool:
+    return not isinstance(study._storage, optuna.storages.InMemoryStorage)
+
+
+def is_in_memory(study: optuna.Study) -> bool:
+    return not stores_json(study) or _sqlite_in_memory(study) is not None
+
+
+def _sqlite_in_memory(study: optuna.Study) -> Engine | None:
+    engine: Engine | None = getattr(getattr(study._storage, "_backend", study._storage), "engine", None)
+    is_sqlite = engine is not None and engine.url.drivername.startswith("sqlite")
+    return engine if engine and is_sqlite and engine.url.database in (None, "", ":memory:") else None
+
+
+def set_attrs(study: optuna.Study, trial: AnyTrial, user: Mapping[str, object], system: Mapping[str, Any]) -> None:
+    for key, value in user.items():
+        study._storage.set_trial_user_attr(trial._trial_id, key, value)
+    for key, value in system.items():
+        study._storage.set_trial_system_attr(trial._trial_id, key, value)
+
+
+def frozen(study: optuna.Study, trial: AnyTrial) -> FrozenTrial:
+    return study._storage.get_trial(trial._trial_id)
+
+
+def mark_failed(study: optuna.Study, trial: FrozenTrial) -> None:
+    """Without telling the sampler, which would take a grid for finished."""
+    study._storage.set_trial_state_values(trial._trial_id, TrialState.FAIL)
+
+
+def fail_stale_trials(study: optuna.Study) -> None:
+    """Do what `study.optimize` does before each trial for other workers that use a database's heartbeat."""
+    if optuna.storages._heartbeat.is_heartbeat_enabled(study._storage):
+        optuna.storages.fail_stale_trials(study)
+
+
+def study_attrs(study: optuna.Study) -> dict[str, Any]:
+    return study._storage.get_study_system_attrs(study._study_id)
+
+
+def set_study_attr(study: optuna.Study, key: str, value: Any) -> None:
+    study._storage.set_study_system_attr(study._study_id, key, value)
+
+
+def grid_is_taken(study: optuna.Study) -> bool:
+    """Whether each point of a grid has been given out. Optuna would give a running or finished one out again."""
+    sampler = study.sampler
+    if not isinstance(sampler, optuna.samplers.GridSampler):
+        return False
+    trials = study.get_trials(deepcopy=False)
+    attrs = [trial.system_attrs for trial in trials if "grid_id" in trial.system_attrs]
+    taken = {each["grid_id"] for each in attrs if sampler._same_search_space(each["search_space"])}
+    return len(taken) >= len(sampler._all_grids) and not any(trial.state == TrialState.WAITING for trial in trials)
+
+
+@dataclass
+class StudyCopy:
+    """A study as it is sent to the other ranks."""
+
+    name: str
+    directions: list[StudyDirection]
+    trials: list[FrozenTrial]
+    user_attrs: dict[str, object]
+
+    @classmethod
+    def of(cls, study: optuna.Study, will_be_sent: bool = False) -> "StudyCopy":
+        attrs = dict(study.user_attrs)
+        for name in list(attrs) if will_be_sent else ():
+            try:
+                pickle.loads(pickle.dumps(attrs[name]))
+            except Exception:
+                say_once(f"The study's attribute {name!r} cannot be pickled, so only rank 0 has it.")
+                del attrs[name]
+        return cls(study.study_name, study.directions, study.get_trials(deepcopy=False), attrs)
+
+    def open(self) -> optuna.Study:
+        storage = optuna.storages.InMemoryStorage()
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)  # or every rank announces a new study
+        study_id = storage.create_new_study(self.directions, self.name)
+        optuna.logging.set_verbosity(verbosity)
+        for trial in self.trials:
+            storage.create_new_trial(study_id, trial)
+        for key, value in self.user_attrs.items():
+            storage.set_study_user_attr(study_id, key, value)
+        return optuna.load_study(study_name=self.name, storage=storage)
+
+
+def prepare(study: optuna.Study) -> None:
+    """Make a study fit to be used from the coordinator's thread, and its grid fit to be compared with stored ones."""
+    if (engine := _sqlite_in_memory(study)) is not None and not isinstance(engine.pool, StaticPool):
+        # SQLAlchemy gives each thread a connection of its own, and with it an empty database.
+        shared = sqlite3.connect(":memory:", check_same_thread=False)
+        engine.raw_connection().driver_connection.backup(shared)  # type: ignore[union-attr]
+        engine.pool = StaticPool(lambda: shared)  # type: ignore[arg-type, return-value]
+    if isinstance(study.sampler, optuna.samplers.GridSampler) and stores_json(study):
+        for values in study.sampler._search_space.values():
+            values[:] = map(choices.for_storage, values)  # type: ignore[arg-type]
+
+
+def file_of(study: optuna.Study) -> Path | None:
+    """Return the file that holds the study, if it is a journal or an SQLite database."""
+    backend = getattr(study._storage, "_backend", study._storage)
+    url = getattr(getattr(backend, "engine", None), "url", None)
+    name = (
+        url.database
+        if url is not None and url.drivername.startswith("sqlite")
+        else getattr(backend, "_file_path", None)
+    )
+    return Path(name) if name and not is_in_memory(study) else None
+
+
+def tell_accelerate(rank: int, size: int) -> None:
+    """Update the rank and size that accelerate has cached, if it is in use. Training arguments read them from it."""
+    if module := sys.modules.get("accelerate.state"):
+        for state in (module.PartialState._shared_state, module.AcceleratorState._shared_state):
+            if state:
+                state.update(num_processes=size, process_index=rank)
+
+
+def running_trial(trial: object) -> dict[str, object] | None:
+    """Return the values of a plain Optuna trial, if that is what this is and it has not ended."""
+    is_running = type(trial) is optuna.Trial and frozen(trial.study, trial).state == TrialState.RUNNING
+    return trial.params if is_running else None  # type: ignore[attr-defined]
+
+
+def redirect_stop(study: optuna.Study, stop: Callable[[], None], patcher: Patcher) -> None:
+    """The study can still be pickled meanwhile, as Optuna callbacks often do."""
+    ours = ("stop", "__getstate__")
+    patcher.set(study, "stop", stop)
+    patcher.wrap(study, "__getstate__", lambda state: {key: value for key, value in state().items() if key not in ours})
+
+
+def become(study: optuna.Study, other: optuna.Study) -> None:
+    study._storage, study._study_id, study.study_name = other._storage, other._study_id, other.study_name

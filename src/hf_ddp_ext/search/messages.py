@@ -1,0 +1,84 @@
+"""What the groups of ranks and the coordinator say to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hf_ddp_ext.monitor.report import Report
+
+
+@dataclass
+class Order:
+    """The coordinator gives a group a trial."""
+
+    number: int
+    key: str
+    """It names this try of this trial within the job."""
+    directions: list[str]
+    token: str
+    """It marks the trial's folders as its own, and stays the same when the trial is tried again."""
+    folders: list[str] = field(default_factory=list)
+    """The folders of earlier tries, relative to `output_dir`."""
+    strangers: list[str] = field(default_factory=list)
+    """Checkpoints in those folders that belong to another study, as format 1 recorded them."""
+    reported: dict[str, float] = field(default_factory=dict)
+    """The intermediate values of earlier tries, by step."""
+    scales_steps: bool = True
+    """False for a study whose earlier trials reported plain step numbers."""
+    losers: list["Folder"] = field(default_factory=list)
+    """Folders whose checkpoints nothing needs any more."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A trial's folder, and the token that it must carry to be touched."""
+
+    name: str
+    token: str | None
+    root: str | None = None
+    """Its `output_dir`, where that is not the same for all trials."""
+
+
+@dataclass
+class Outcome:
+    """How a trial ended."""
+
+    end: Literal["complete", "pruned", "failed", "preempted"]
+    values: list[float] | str = field(default_factory=list)
+    """The objective's values, or a description of what it returned in their place."""
+    metrics: Mapping[str, object] | None = None
+    best_checkpoint: tuple[str, str, int] | None = None
+    """Its path from `output_dir`, and the host and rank that wrote it."""
+    report: Report | None = None
+    key: str = ""
+
+
+@dataclass
+class NextTrial:
+    """A group is free. The answer is an `Order`, or None when the search is over."""
+
+    group: str
+    members: list[int]
+    outcome: Outcome | None
+
+
+@dataclass
+class TrialCall:
+    """A rank calls a method of its trial, or reads an attribute."""
+
+    number: int
+    name: str
+    args: tuple[object, ...] = ()
+    kwargs: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass
+class StudyCall:
+    """A rank calls a method of the study, or reads an attribute."""
+
+    name: str
+    args: tuple[object, ...] = ()
+    kwargs: dict[str, object] = field(default_factory=dict)
+
+
+Request = NextTrial | TrialCall | StudyCall

@@ -1,0 +1,35 @@
+"""`load_best_model_at_end`: all ranks end with the best weights, or the log says which they hold."""
+
+from collections.abc import Callable
+
+from hf_ddp_ext.log import logger
+from hf_ddp_ext.trainer import checkpoints
+from hf_ddp_ext.trainer.strategies import Strategy
+
+
+def load(strategy: Strategy, stock_load: Callable[[], None]) -> bool:
+    """Load the best checkpoint if this rank can see it, and return whether it could."""
+    checkpoint = strategy.trainer.state.best_model_checkpoint
+    if checkpoints.step_of(checkpoint) is None:
+        return False
+    stock_load()
+    strategy.load_named_adapters(checkpoint)
+    return True
+
+
+def share(strategy: Strategy, has_loaded: bool) -> None:
+    """Collective: give all ranks the weights of the lowest rank that has loaded them."""
+    state, group = strategy.trainer.state, strategy.group
+    held = state.best_model_checkpoint
+    if not strategy.is_sharded:
+        loaded = group.all_gather_object("the best checkpoint", held if has_loaded else None)
+        held = next(filter(None, loaded), None)
+        if held:
+            state.best_model_checkpoint = state.best_model_checkpoint or held
+            strategy.broadcast_weights(loaded.index(held))
+    step = checkpoints.step_of(held) if held else state.global_step
+    if group.rank == 0 and state.best_global_step not in (None, step) and step is not None:
+        logger.warning(
+            f"The best evaluation was at step {state.best_global_step}, which has no checkpoint, so the model holds "
+            f"the weights of step {step}. Set save_steps equal to eval_steps, or use save_strategy='best'."
+        )

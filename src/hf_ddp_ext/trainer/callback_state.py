@@ -1,0 +1,34 @@
+"""Callbacks that export their state, such as early stopping: their counters and their stops outlive a resume."""
+
+import hashlib
+import json
+
+from transformers import Trainer
+from transformers.trainer_callback import ExportableState
+
+Counters = list[tuple[str, dict[str, object]]]
+
+
+def _exportable(trainer: Trainer) -> list[ExportableState]:
+    return [each for each in trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
+
+
+def counters(trainer: Trainer) -> Counters:
+    return [(type(each).__name__, dict(each.state().get("attributes", {}))) for each in _exportable(trainer)]
+
+
+def restore(trainer: Trainer, saved: Counters) -> None:
+    """Put the counters into the user's own objects. Callbacks of one class are matched in their order."""
+    left = list(saved)
+    for callback in _exportable(trainer):
+        if match := next((each for each in left if each[0] == type(callback).__name__), None):
+            left.remove(match)
+            for name, value in match[1].items():
+                setattr(callback, name, value)
+
+
+def limits(trainer: Trainer) -> str:
+    """Return a digest of all that a user would change to make a stopped run train on."""
+    arguments = [(type(each).__name__, each.state().get("args", {})) for each in _exportable(trainer)]
+    text = json.dumps([trainer.args.max_steps, float(trainer.args.num_train_epochs), arguments], default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,233 @@
+"""Reading and setting the private state of Trainer and accelerate."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from transformers import Trainer
+from transformers.trainer_pt_utils import LabelSmoother
+
+from hf_ddp_ext.patching import Patcher
+
+ENDLESS_STEPS = 1 << 40
+
+
+class TrainingPlan(NamedTuple):
+    """The result of `Trainer.set_initial_training_values`."""
+
+    epochs: int
+    steps_per_epoch: int
+    examples: int
+    samples: float
+    batch_size_or_by_epochs: int
+    batches_per_epoch: int | None
+    max_steps: int
+
+
+@functools.cache
+def use_own_device_in_barriers() -> None:
+    """accelerate's barrier takes the local rank for the device, which is wrong where ranks share or hide cards."""
+    stock = PartialState.wait_for_everyone
+
+    @functools.wraps(stock)
+    def wait_for_everyone(state: PartialState) -> None:
+        if state.device.type == "cuda" and state.use_distributed:
+            torch.distributed.barrier(device_ids=[torch.cuda.current_device()])
+        else:
+            stock(state)
+
+    PartialState.wait_for_everyone = wait_for_everyone
+
+
+def unwrap(trainer: Trainer, even_the_users: bool = False) -> None:
+    """Make Trainer wrap the model anew. After evaluate() it would take the model for wrapped, and train apart."""
+    model, wrapper = trainer.model, trainer.model_wrapped
+    if not even_the_users and wrapper is not model and not any(each is wrapper for each in _wrappers_of(trainer)):
+        return
+    if vars(model).pop("_is_accelerate_prepared", False) or wrapper is not model:
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # takes off the autocast, which is put back
+        trainer.model_wrapped = model
+
+
+def note_wrapper(trainer: Trainer) -> None:
+    """Remember a wrapper that Trainer made, to tell it later from one that the user put there."""
+    _wrappers_of(trainer)[:] = [trainer.model_wrapped]
+
+
+def _wrappers_of(trainer: Trainer) -> list[nn.Module]:
+    wrappers: list[nn.Module] = vars(trainer).setdefault("_hf_ddp_ext_wrappers", [])
+    return wrappers
+
+
+def take_back_wrapper(trainer: Trainer) -> None:
+    """Put the model itself wherever a subclass has stored its wrapper.
+
+    Sentence Transformers stores it in the loss and never replaces it, so every trial would train the first model.
+    """
+    model, wrapper = trainer.model, trainer.model_wrapped
+    if wrapper is model:
+        return
+    held = [each for value in vars(trainer).values() for each in (value.values() if type(value) is dict else [value])]
+    for holder in held:
+        if isinstance(holder, nn.Module) and holder is not model and holder is not wrapper:
+            for path in [path for path, each in holder.named_modules(remove_duplicate=False) if each is wrapper]:
+                parent, _, name = path.rpartition(".")
+                setattr(holder.get_submodule(parent), name, model)
+
+
+def count_items(trainer: Trainer, batch: object) -> int | None:
+    """Return what Trainer would pass as num_items_in_batch for this batch alone."""
+    with Patcher() as patcher:
+        patcher.set(trainer.args, "average_tokens_across_devices", False)
+        count = type(trainer)._get_num_items_in_batch(trainer, [batch], torch.device("cpu"))
+    return None if count is None else int(count)
+
+
+def loss_shifts_labels(trainer: Trainer) -> bool:
+    return bool(getattr(trainer, "_loss_shifts_labels", False))
+
+
+def loss_is_already_scaled(trainer: Trainer, counted: bool) -> bool:
+    """Tell whether the user's loss divides by the accumulation steps in a way that we cannot see."""
+    declared = getattr(trainer, "loss_is_scaled_for_ga", None)
+    return bool(declared) if declared is not None else (trainer.compute_loss_func is not None and not counted)
+
+
+def train_batch_size(trainer: Trainer) -> int:
+    """Return the batch size in use, which auto_find_batch_size may have lowered."""
+    return int(trainer._train_batch_size)
+
+
+def set_train_batch_size(trainer: Trainer, size: int) -> None:
+    trainer._train_batch_size = size
+
+
+def stretch_schedule(trainer: Trainer, max_steps: int) -> bool:
+    """Change the number of steps. Return whether the schedule follows, which it does if Trainer made it."""
+    trainer.state.max_steps = max_steps
+    current = trainer.lr_scheduler
+    if not (trainer._created_lr_scheduler and isinstance(current, torch.optim.lr_scheduler.LambdaLR)):
+        return False
+    trainer.lr_scheduler = None
+    current.lr_lambdas = trainer.create_scheduler(max_steps, current.optimizer).lr_lambdas
+    trainer.lr_scheduler = current
+    current.last_epoch -= 1
+    current.step()
+    return True
+
+
+def log_save_evaluate(trainer: Trainer, trial: object, ignore_keys: list[str] | None) -> None:
+    """Do what the control's flags ask for, from outside the loop."""
+    no_loss = torch.zeros((), device=trainer.args.device)
+    epoch = int(trainer.state.epoch or 0)
+    trainer._maybe_log_save_evaluate(no_loss, None, trainer.model_wrapped, trial, epoch, ignore_keys, time.time())
+
+
+def run_dir(trainer: Trainer, trial: object) -> str:
+    return str(trainer._get_output_dir(trial))
+
+
+@functools.cache
+def allow_resuming_on_cpu() -> None:
+    """On several CPU ranks, transformers 4 loads the optimizer onto "cpu:0", which torch.load does not know."""
+    torch.serialization.register_package(
+        1000, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
+
+
+def random_state_loader(trainer: Trainer) -> Callable[[str], None]:
+    loader: Callable[[str], None] = trainer._load_rng_state
+    return loader
+
+
+def load_weights(trainer: Trainer, checkpoint: str) -> None:
+    trainer._load_from_checkpoint(checkpoint)
+
+
+def silence_jit_checkpoints(trainer: Trainer, patcher: Patcher) -> bool:
+    """Keep enable_jit_checkpoint's timer from saving on one rank by itself. Return whether the option is on."""
+    managers = [getattr(each, "jit_manager", None) for each in trainer.callback_handler.callbacks]
+    for manager in filter(None, managers):
+        patcher.set(manager, "_enable_checkpoint", tuple)
+    return any(managers)
+
+
+def release_model(trainer: Trainer) -> None:
+    """Drop each reference that Trainer holds to the model and its optimizer, without a garbage collection."""
+    for owner in (trainer, trainer.callback_handler):
+        owner.model = owner.optimizer = owner.lr_scheduler = None
+    trainer.model_wrapped = None
+    _wrappers_of(trainer).clear()
+    trainer.callback_handler.train_dataloader = trainer.callback_handler.eval_dataloader = None
+    trainer.is_in_train, trainer._trial, trainer.current_flos = False, None, 0
+    accelerator = trainer.accelerator
+    accelerator._models, accelerator._optimizers, accelerator._schedulers, accelerator._dataloaders = [], [], [], []
+    trainer.deepspeed = None
+    forget_loaders()
+
+
+def forget_loaders() -> None:
+    """A loader that was left half read stays on accelerate's list for good."""
+    GradientState().dataloader_references = [None]
+
+
+def follow_arguments(trainer: Trainer, changed: set[str]) -> None:
+    """Bring up to date what Trainer derived from its arguments when it was built."""
+    args = trainer.args
+    trainer._train_batch_size = args.train_batch_size
+    vars(trainer).pop("_eval_dataloaders", None)
+    if "label_smoothing_factor" in changed:
+        trainer.label_smoother = LabelSmoother(args.label_smoothing_factor) if args.label_smoothing_factor else None
+    if "neftune_noise_alpha" in changed:
+        trainer.neftune_noise_alpha = args.neftune_noise_alpha
+    if "label_names" in changed and args.label_names:
+        trainer.label_names = args.label_names
+    if changed & {"fp16", "bf16"} and not trainer.is_deepspeed_enabled:
+        AcceleratorState._reset_state()
+        trainer.create_accelerator_and_postprocess()
+
+
+def adopt_model(trainer: Trainer, model: nn.Module) -> None:
+    if trainer.place_model_on_device:
+        trainer._move_model_to_device(model, trainer.args.device)
+    trainer.model = trainer.model_wrapped = trainer.callback_handler.model = model
+
+
+def isolate_loggers(trainer: Trainer, patcher: Patcher) -> None:
+    """MLflow and its like set themselves up once, and TensorBoard keeps a trial's folder for whatever follows."""
+    callback: Any
+    for callback in trainer.callback_handler.callbacks:
+        integration = any(cls.__module__.startswith("transformers.integrations") for cls in type(callback).__mro__)
+        if integration and hasattr(callback, "_initialized"):
+            callback._initialized = False
+            patcher.callback(setattr, callback, "_initialized", False)
+        if integration and hasattr(callback, "logging_dir"):
+            patcher.set(callback, "logging_dir", callback.logging_dir)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a number that goes up with each change in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Tell whether code from outside transformers and accelerate runs around the module's forward."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), vars(module).get("forward")]
+    return any(
+        not str(getattr(each, "__module__", "")).startswith(("transformers.", "accelerate.")) for each in hooks if each
+    )
+
+
+def generation_is_special(trainer: Trainer) -> bool:
+    """Tell whether Seq2SeqTrainer samples, or returns several sequences for each row."""
+    settings = vars(trainer.model.generation_config) | getattr(trainer, "_gen_kwargs", {})
+    return bool(settings.get("do_sample") or (settings.get("num_return_sequences") or 1) > 1)

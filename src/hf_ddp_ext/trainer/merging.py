@@ -1,0 +1,57 @@
+"""A trial on a few ranks, with the global batch that it would have on all."""
+
+from collections.abc import Callable
+
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.trainer import models
+from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.strategies import Strategy
+
+# One batch is quicker than several small ones. The cap is there because a CPU that runs out of memory gets no
+# second chance, and larger batches gain little.
+_MOST_MERGED_ROWS = 32
+_PADDING_COLLATORS = (
+    *("default_data_collator", "DefaultDataCollator", "DataCollatorWithPadding", "DataCollatorForSeq2Seq"),
+    *("DataCollatorForTokenClassification", "DataCollatorForLanguageModeling"),
+)
+
+
+class Merging:
+    """Raises the batch size and the accumulation steps by `factor`, the number of ranks that each stands in for."""
+
+    def __init__(self, strategy: Strategy, factor: int, patcher: Patcher) -> None:
+        trainer = self._trainer = strategy.trainer
+        args = trainer.args
+        self._size, self._accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        self.turns: int | None = None
+        """How many ranks' batches each rank must still take in turn. It is None outside parallel trials."""
+        self.merged_from: int | None = None
+        """The batch size that the user asked for, if batches have been made larger."""
+        if factor == 1 or args.accelerator_config.split_batches:  # the batch size is then already the global one
+            return
+        sizes = range(1, factor + 1) if _can_merge(strategy) else [1]
+        merged = max(n for n in sizes if factor % n == 0 and (n == 1 or n * self._size <= _MOST_MERGED_ROWS))
+        self.turns = factor // merged
+        patcher.set(args, "gradient_accumulation_steps", self._accumulation * self.turns)
+        if merged > 1:
+            self.merged_from = self._size
+            patcher.callback(internals.set_train_batch_size, trainer, internals.train_batch_size(trainer))
+            patcher.set(args, "per_device_train_batch_size", self._size * merged)
+            internals.set_train_batch_size(trainer, args.train_batch_size)
+
+    def sampler(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        with Patcher() as patcher:  # grouping by length depends on both
+            patcher.set(self._trainer.args, "per_device_train_batch_size", self._size)
+            patcher.set(self._trainer.args, "gradient_accumulation_steps", self._accumulation)
+            return original(*args, **kwargs)
+
+
+def _can_merge(strategy: Strategy) -> bool:
+    trainer = strategy.trainer
+    kind = trainer.data_collator if hasattr(trainer.data_collator, "__name__") else type(trainer.data_collator)
+    pads = kind.__module__.startswith("transformers.") and kind.__name__ in _PADDING_COLLATORS
+    # A merged batch that does not fit must be split again, which a sharded model cannot do. And with
+    # auto_find_batch_size, Trainer would take the merged size in a checkpoint for the user's.
+    may_undo = not strategy.is_sharded and not trainer.args.auto_find_batch_size
+    is_stock = not models.overrides(trainer, "get_train_dataloader") and not models.why_rows_may_interact(trainer)
+    return pads and may_undo and is_stock

@@ -1,0 +1,69 @@
+"""What can be known about a trainer's model and loss from their classes."""
+
+from torch import nn
+from transformers import Trainer, TrainerCallback
+
+from hf_ddp_ext.trainer.compat import state as internals
+
+_ROW_WISE_HEADS = (
+    *("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForImageClassification"),
+    *("ForCausalLM", "ForMaskedLM", "LMHeadModel", "ForConditionalGeneration"),
+)
+_KNOWN_MODULES = ("torch.nn.", "transformers.", "peft.")
+_OURS_OR_STOCK = ("transformers.", "hf_ddp_ext.")
+
+
+def base_model(trainer: Trainer) -> nn.Module:
+    """Return the model inside a PEFT wrapper."""
+    model: nn.Module = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    return model
+
+
+def overrides(trainer: Trainer, *names: str) -> bool:
+    """Tell whether a class from outside transformers replaces any of these methods."""
+    owners = (next((cls for cls in type(trainer).__mro__ if name in vars(cls)), Trainer) for name in names)
+    return any(not owner.__module__.startswith("transformers.") for owner in owners)
+
+
+def has_stock_loss(trainer: Trainer) -> bool:
+    """Tell whether the model is one of transformers' own, and its loss reaches Trainer unchanged."""
+    stock_model = type(base_model(trainer)).__module__.startswith("transformers.models.")
+    return stock_model and trainer.compute_loss_func is None and not overrides(trainer, "compute_loss")
+
+
+def label_kind(trainer: Trainer) -> str:
+    """Return "shifted" if the first label is never predicted, "unaligned" for CTC's loss by row, or "plain"."""
+    model = base_model(trainer)
+    names = [cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")]
+    if any(name.endswith("ForCTC") for name in names):
+        return "unaligned"
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return "plain"
+    causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return "shifted" if causal or internals.loss_shifts_labels(trainer) else "plain"
+
+
+def why_rows_may_interact(trainer: Trainer) -> str | None:
+    """Return None if the loss is known to be a sum over rows, so that batches can be split or merged freely."""
+    model = base_model(trainer)
+    if any(internals.is_batch_norm(module) for module in model.modules()):
+        return "The model has BatchNorm, whose statistics depend on the batch, so this changes the loss."
+    known = has_stock_loss(trainer) and type(model).__name__.endswith(_ROW_WISE_HEADS)
+    if not known or overrides(trainer, "training_step") or getattr(model.config, "output_router_logits", False):
+        return "If rows affect each other in your loss (in-batch negatives, for one), this changes the loss."
+    return None
+
+
+def evaluation_runs_user_code(trainer: Trainer) -> bool:
+    """Tell whether an evaluation batch passes through any code that could start a collective."""
+    stock_handler = TrainerCallback.on_prediction_step
+    handlers = [getattr(each, "on_prediction_step", stock_handler) for each in trainer.callback_handler.callbacks]
+    foreign = [module for module in trainer.model.modules() if internals.has_forward_hooks(module)]
+    foreign += [each for each in trainer.model.modules() if not type(each).__module__.startswith(_KNOWN_MODULES)]
+    return (
+        not has_stock_loss(trainer)
+        or bool(foreign)
+        or overrides(trainer, "prediction_step")
+        or trainer.preprocess_logits_for_metrics is not None
+        or any(not str(getattr(handler, "__module__", "")).startswith(_OURS_OR_STOCK) for handler in handlers)
+    )

@@ -1,0 +1,38 @@
+"""What we have learnt about a trainer, and keep between its calls."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from transformers import Trainer
+
+
+@dataclass
+class Notes:
+    """One trainer's notes. A search starts them anew for each trial."""
+
+    train_rows: int | None = None
+    """The most rows that fit in this rank's memory at once, after it has run out."""
+    eval_rows: int | None = None
+    runs_collectives: bool | None = None
+    """Whether a batch runs collectives of its own, as TRL's metrics do. It is None until a batch has run."""
+    loss_is_by_row: bool | None = None
+    """Whether the loss is a mean over rows although there is a label for each token. It is None until known."""
+    steps_per_epoch: int | None = None
+    """That of the training in progress, if it is counted in epochs."""
+    evaluations: int = 0
+    """How many evaluations have gone through Trainer's own loop."""
+    stock_step: Callable[..., torch.Tensor] | None = None
+    """What surrounds Trainer's own training_step while a batch runs."""
+
+
+_notes: "weakref.WeakKeyDictionary[Trainer, Notes]" = weakref.WeakKeyDictionary()
+
+
+def of(trainer: Trainer) -> Notes:
+    return _notes.setdefault(trainer, Notes())
+
+
+def forget(trainer: Trainer) -> None:
+    _notes.pop(trainer, None)

@@ -1,0 +1,238 @@
+"""`hyperparameter_search` on top of the search core, and the model that the trainer holds afterwards."""
+
+import copy
+import dataclasses
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import optuna
+from transformers import ProgressCallback, Trainer, TrainingArguments, set_seed
+from transformers.trainer_utils import BestRun, TrainOutput, default_hp_space_optuna, has_length
+
+from hf_ddp_ext.log import logger, nearest, say_once
+from hf_ddp_ext.monitor.job import Job
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search import compat, folders
+from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.search.coordinator import best_runs, best_trials, why_none_succeeded
+from hf_ddp_ext.search.options import Options
+from hf_ddp_ext.search.recovery import record_of
+from hf_ddp_ext.search.replay_trial import ReplayTrial
+from hf_ddp_ext.search.run import Search
+from hf_ddp_ext.trainer import calls, checkpoints, models, notes, settings, strategies, trial_arguments, trial_trainers
+from hf_ddp_ext.trainer.search_trial import SearchFunctions, Space, TrainerTrial
+from hf_ddp_ext.trainer.train_data import is_presharded
+from hf_ddp_ext.trainer.unused_fields import FieldWatch
+
+_STOCK_PARAMETERS = {
+    "hp_space": None,
+    "compute_objective": None,
+    "n_trials": 20,
+    "direction": "minimize",
+    "backend": None,
+    "hp_name": None,
+}
+
+
+class _Values(dict[str, object]):
+    """A `BestRun`'s hyperparameters, which remember how they were turned into arguments."""
+
+    hp_space: Space | None = None
+    study: optuna.Study | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return dict, (dict(self),)
+
+
+def by_name(args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, Any]:
+    """Return the arguments of a call to `hyperparameter_search`, with Trainer's defaults."""
+    return _STOCK_PARAMETERS | dict(zip(_STOCK_PARAMETERS, args, strict=False)) | dict(kwargs)
+
+
+def hyperparameter_search(
+    trainer: Trainer, given: dict[str, Any], keep: Callable[[optuna.Study], None]
+) -> BestRun | list[BestRun]:
+    """Collective. Every rank returns the same best run, or raises naming the same first cause."""
+    space = given.pop("hp_space") or default_hp_space_optuna
+    functions = SearchFunctions(space, given.pop("compute_objective"), given.pop("hp_name"))
+    with calls.call(trainer, "hyperparameter_search()") as job:
+        options = Options.parse("hyperparameter_search()", job.size, given)
+        _check(trainer, job, options)
+        search = Search(job, options, trainer.args.output_dir, as_lines=trainer.args.disable_tqdm)
+        setup, watch = _describe(trainer, job), FieldWatch(trainer)
+        with Patcher() as patcher:
+            patcher.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
+            patcher.enter_context(_without_progress_bars(trainer))
+
+            def objective(active: ActiveTrial) -> object:
+                if trainer.model is not None:
+                    trial_trainers.free_model(trainer, job.group)
+                return TrainerTrial(trainer, functions, watch, active).run()
+
+            study = search.run(objective, setup)
+        notes.forget(trainer)
+        keep(study)
+        runs = best_runs(study, search.summary.choices)
+        if search.summary.failure or search.summary.preempted or not runs:
+            with suppress(Exception):  # model_init may be the very thing that failed, and the first cause matters more
+                if not search.summary.preempted:
+                    _build_untrained(trainer, job)
+            search.raise_if_unfinished()
+            raise ValueError(why_none_succeeded(study))
+        best = [BestRun(**run | {"hyperparameters": _Values(run["hyperparameters"])}) for run in runs]
+        for run in best:
+            run.hyperparameters.hp_space, run.hyperparameters.study = space, study
+        if not (trainer.args.load_best_model_at_end and _load_best(trainer, job, best[0], study)):
+            _build_untrained(trainer, job)
+        return best if len(study.directions) > 1 else best[0]
+
+
+@contextmanager
+def _without_progress_bars(trainer: Trainer) -> Iterator[None]:
+    callbacks = trainer.callback_handler.callbacks
+    bars = [(index, callback) for index, callback in enumerate(callbacks) if isinstance(callback, ProgressCallback)]
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ProgressCallback)]
+    try:
+        yield
+    finally:
+        for index, callback in bars:
+            callbacks.insert(index, callback)
+
+
+def _check(trainer: Trainer, job: Job, options: Options) -> None:
+    if trainer.model_init is None:
+        raise RuntimeError(
+            "A search builds a model for each trial: give Trainer model_init= in place of model=, or build the trainer "
+            "inside an objective and search with hf_ddp_ext.optimize."
+        )
+    strategy, in_groups = strategies.choose(trainer, job.group), (options.ranks_per_trial or job.size) < job.size
+    used = {"ranks_per_trial": in_groups, "catch": options.catch, "trial_timeout": options.trial_timeout}
+    if job.size > 1 and not strategy.manages_batches and (name := next((n for n, on in used.items() if on), None)):
+        raise ValueError(
+            f"{name} needs DDP, FSDP2 or DeepSpeed, because it replaces the process group, and {strategy.name} keeps "
+            "groups of its own. Leave it out."
+        )
+    if in_groups and is_presharded(trainer):
+        raise ValueError(
+            "ranks_per_trial needs the whole training data on every rank: with presharded data each trial would "
+            "see only its own ranks' shards. Give all ranks the same data set, or leave ranks_per_trial out."
+        )
+
+
+def _describe(trainer: Trainer, job: Job) -> dict[str, str]:
+    """Return what the scores depend on apart from the searched values, to warn if a later job differs."""
+    args, found = trainer.args, {}
+    if trainer.model is not None:
+        model = models.base_model(trainer)
+        size = sum(getattr(each, "ds_numel", None) or each.numel() for each in trainer.model.parameters())
+        found["model"] = " ".join(
+            filter(None, [type(model).__name__, getattr(model, "name_or_path", ""), f"({size:,} parameters)"])
+        )
+    for name, data in (("training rows", trainer.train_dataset), ("evaluation rows", trainer.eval_dataset)):
+        if has_length(data) and not is_presharded(trainer):
+            found[name] = str(
+                {key: len(part) for key, part in data.items() if has_length(part)}
+                if isinstance(data, dict)
+                else len(data)
+            )
+    found["global batch"] = str(args.per_device_train_batch_size * args.gradient_accumulation_steps * job.size)
+    stock = {each.name for each in dataclasses.fields(TrainingArguments)}
+    added = [
+        each.name for each in dataclasses.fields(args) if each.name not in stock and not each.name.startswith("ddp_")
+    ]
+    for name in (*settings.DECIDE_SCORES, *added):
+        if isinstance(value := getattr(args, name, None), str | int | float | None):
+            found[name] = settings.show(value)
+    return found
+
+
+# The trainer's model after a search.
+
+
+def _build_untrained(trainer: Trainer, job: Job) -> None:
+    trial_trainers.free_model(trainer, job.group)
+    set_seed(trainer.args.seed)
+    strategy = strategies.choose(trainer, job.group)
+    strategy.adopt(lambda: trial_arguments.with_generation_config(trainer, trainer.call_model_init(None)))
+
+
+def _load_best(trainer: Trainer, job: Job, best: BestRun, study: optuna.Study) -> bool:
+    """Collective: build the best trial's model on all ranks, with the weights from whichever rank has them."""
+    job.position.mark("loading the best model")
+    record, strategy = record_of(best_trials(study)[0]), strategies.choose(trainer, job.group)
+    folder, host, rank = record.get("best") or ("", None, None)
+    path = os.path.join(trainer.args.output_dir, folder)
+    is_there = bool(folder) and checkpoints.step_of(path) is not None
+    has_it = is_there and not folders.is_foreign(Path(path).parent, record.get("token"))
+    # Another host may have a folder of the same name from an earlier search.
+    claim = has_it and 1 + 2 * (host == socket.gethostname()) + (rank == job.rank)
+    claims = job.group.all_gather_object("the best checkpoint", claim)
+    if why := strategy.why_cannot_load(path, claims):
+        if job.rank == 0:
+            logger.warning(
+                f"The checkpoint of the best trial, {best.run_id}, {why}: {path}. trainer.model is untrained."
+            )
+        return False
+    trial_trainers.free_model(trainer, job.group)
+    with Patcher() as patcher:
+        apply_values(trainer, job, best, patcher)
+        set_seed(trainer.args.seed)
+        strategy.adopt(lambda: trainer.call_model_init(None), path, claims.index(max(claims)))
+    trainer.state.best_model_checkpoint = path
+    return True
+
+
+def apply_values(trainer: Trainer, job: Job, best: BestRun, patcher: Patcher) -> trial_arguments.TrialValues:
+    """Give the trainer's arguments and `model_init` a finished trial's values, until `patcher` closes."""
+    values, number = best.hyperparameters, int(best.run_id) if str(best.run_id).isdigit() else 0
+    trial = ReplayTrial(values, number)
+    if study := getattr(values, "study", None):
+        # The study as this trial first saw it, for code that looks for repeats or stops the search.
+        trials, copied = study.get_trials(deepcopy=False), compat.StudyCopy.of(study)
+        trial.study = dataclasses.replace(copied, trials=trials[:number]).open()
+        trial.study.stop = tuple  # type: ignore[assignment, method-assign]
+        for key, value in trials[number].user_attrs.items():
+            trial.set_user_attr(key, value)
+    space = getattr(values, "hp_space", None)
+    drawn = dict(space(trial)) if space else dict(values)
+    # A value that joined the space later was not searched in this trial, so the trial had the arguments' own.
+    for name, stand_in in trial.missing.items():
+        for key in [name] if name in drawn else [key for key, value in drawn.items() if value is stand_in]:
+            del drawn[key]
+    return trial_arguments.TrialValues(strategies.choose(trainer, job.group), trial, drawn, patcher)
+
+
+def train(
+    trainer: Trainer,
+    stock: Callable[..., TrainOutput],
+    resume_from_checkpoint: Any = None,
+    trial: object = None,
+    *args: Any,
+    **kwargs: Any,
+) -> TrainOutput:
+    """Stand in for Trainer.train, which with a `BestRun` for `trial` trains again with that run's values."""
+    if not isinstance(trial, BestRun):
+        return calls.train(trainer, stock, resume_from_checkpoint, trial, *args, **kwargs)
+    job = calls.job_for(trainer.args)
+    with Patcher() as patcher:
+        applied = apply_values(trainer, job, trial, patcher)
+        known = trial_arguments.argument_names(trainer.args)
+        unknown = [name for name in trial.hyperparameters if name not in known]
+        if unknown and not getattr(trial.hyperparameters, "hp_space", None):
+            if trainer.model_init is not None:
+                trainer.call_model_init(None)
+            for name in [name for name in unknown if name not in applied.read_by_model_init]:
+                raise ValueError(
+                    f"The run's value {name!r} is no training argument, and model_init does not ask for it."
+                    f"{nearest(name, known)} Pass the very BestRun that the search returned, which knows its hp_space."
+                )
+        elif unknown and trainer.model_init is None:
+            say_once(
+                f"This trainer has no model_init, so {unknown} count only where hp_space makes arguments of them."
+            )
+        strategies.choose(trainer, job.group).renew_accelerator()
+        return calls.train(trainer, stock, resume_from_checkpoint, None, *args, **kwargs)

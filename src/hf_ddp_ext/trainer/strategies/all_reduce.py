@@ -1,0 +1,95 @@
+"""Averaging gradients: the communication hook for gloo, and the plain all-reduce after backward."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from hf_ddp_ext.distributed import compat
+from hf_ddp_ext.distributed.group import Group
+from hf_ddp_ext.distributed.shared_memory import SharedArena
+from hf_ddp_ext.trainer.compat.ddp import CommHook
+
+OP = "the gradient all-reduce"
+SHARE_FROM_BYTES = 4 << 20
+_BUCKET_BYTES = 25 << 20
+
+
+class AllReduceHook:
+    """Sends a bucket to the user's own hook, or through shared memory, or to torch's all-reduce."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._process_group: dist.ProcessGroup | None = None
+        self._arena: SharedArena | None = None
+        self._users: tuple[object, CommHook] | None = None
+        self._error: BaseException | None = None
+
+    def set_up(self, parameters: Sequence[nn.Parameter], process_group: dist.ProcessGroup) -> None:
+        """Collective: map shared memory if the model is large enough, on the CPU, and on one machine."""
+        self._process_group = None if process_group is self._group.torch_group else process_group
+        worthwhile = sum(each.nbytes for each in parameters) >= SHARE_FROM_BYTES
+        if worthwhile and self._process_group is None and all(each.is_cpu for each in parameters):
+            self._arena = SharedArena.create(self._group)
+
+    def dispatch_to(self, state: object, hook: CommHook) -> None:
+        if self._users:
+            raise RuntimeError("register_comm_hook can only be called once.")
+        self._users = (state, hook)
+
+    def as_function(self) -> CommHook:
+        return self._average
+
+    def surround(self, backward: Callable[[], None]) -> None:
+        """Run a backward pass. An error from this hook keeps its class, which the autograd engine may not."""
+        try:
+            backward()
+        except Exception as error:
+            own, self._error = self._error, None
+            if own is None or own is error:
+                raise
+            raise own from None
+
+    def _average(self, state: object, bucket: dist.GradBucket) -> "torch.futures.Future[torch.Tensor]":
+        if self._users:
+            return self._users[1](self._users[0], bucket)
+        group, tensor = self._group, bucket.buffer()
+        in_shared_memory = self._arena is not None and not tensor.is_sparse
+        if self._process_group or (compat.CAN_CUT_GLOO and not in_shared_memory):
+            return allreduce_hook(self._process_group, bucket)  # type: ignore[arg-type]
+        try:
+            if self._arena and in_shared_memory:
+                self._arena.average(OP, tensor)
+            else:  # on Windows nothing can wake the reducer from its wait, so we wait here
+                with group.waiting(OP):
+                    group.all_reduce(tensor.div_(group.size))
+        except BaseException as error:
+            self._error = error
+            raise
+        done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        done.set_result(tensor)
+        return done
+
+
+def average_gradients(group: Group, parameters: Sequence[nn.Parameter], sparse: Sequence[nn.Parameter]) -> None:
+    """Collective: replace each `.grad` by its mean over the ranks, where None counts as zero."""
+    buckets: dict[tuple[torch.dtype, torch.device], list[list[nn.Parameter]]] = {}
+    filled: dict[tuple[torch.dtype, torch.device], int] = {}
+    for parameter in parameters:
+        kind = (parameter.dtype, parameter.device)
+        if filled.get(kind, _BUCKET_BYTES) >= _BUCKET_BYTES:
+            buckets.setdefault(kind, []).append([])
+            filled[kind] = 0
+        buckets[kind][-1].append(parameter)
+        filled[kind] += parameter.nbytes
+    for bucket in (bucket for same_kind in buckets.values() for bucket in same_kind):
+        with group.waiting(OP), torch.no_grad():
+            gradients = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in bucket]
+            flat = torch.cat([gradient.flatten() for gradient in gradients]).div_(group.size)
+            group.all_reduce(flat)
+            means = flat.split([parameter.numel() for parameter in bucket])
+            for parameter, gradient, mean in zip(bucket, gradients, means, strict=True):
+                gradient.copy_(mean.view_as(gradient))
+                parameter.grad = gradient.to_sparse(1) if any(parameter is each for each in sparse) else gradient

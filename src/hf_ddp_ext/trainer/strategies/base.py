@@ -1,0 +1,155 @@
+"""The interface of a strategy, which is also the strategy for one process."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import Trainer
+
+from hf_ddp_ext.distributed.group import Group
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.trainer.compat import state as internals
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a strategy must know about one micro-batch."""
+
+    is_last: bool
+    """The gradients must be averaged over the ranks when it ends."""
+    may_overlap: bool
+    """On all ranks it is a real batch, and none will be repeated, so gradients may be sent during backward."""
+    has_weight: bool
+    """False for a stand-in, and for a batch without labels. It must leave the gradients as they were."""
+
+
+class Strategy:
+    """How a model's gradients and weights are shared between ranks. This class holds one whole model in one process."""
+
+    kind = "single"
+    """The name under which the patch table knows it."""
+    name = "one process"
+    is_sharded = False
+    """Each forward pass runs collectives, so all ranks must run the same passes and none can repeat one by itself."""
+    manages_batches = True
+    """Uneven data, the loss scale, exact evaluation, whole checkpoints and recovery from failures are ours."""
+
+    def __init__(self, trainer: Trainer, group: Group) -> None:
+        self.trainer, self.group = trainer, group
+        self.has_sent_gradients = False
+
+    @property
+    def saving_is_collective(self) -> bool:
+        return False
+
+    def before_wrapping(self, patcher: Patcher) -> None:
+        """Prepare for Trainer to wrap the model. `patcher` lasts as long as the training loop."""
+
+    def after_wrapping(self, patcher: Patcher) -> None:
+        """Collective: take over the summing of gradients, just before on_train_begin."""
+
+    def after_failure(self) -> None:
+        """Drop whatever a failed call may have left half done, or bound to a process group that is gone."""
+
+    @contextmanager
+    def micro_batch(self, what: Pass) -> Iterator[None]:
+        """Surround `training_step`. Leaving the last one of a step is collective."""
+        self._pass = what
+        yield
+
+    def backward(self, run: Callable[[], None], roots: Sequence[torch.Tensor], is_trainers: bool) -> None:
+        """Run a backward pass from `roots`: Trainer's own, or one of a subclass."""
+        if self._pass.has_weight:
+            run()
+            return
+        # Zero times NaN is NaN, and even a gradient of zeros would make the optimizer move a parameter.
+        parameters = self.parameters()
+        kept = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            run()
+        finally:
+            for parameter, gradient in zip(parameters, kept, strict=True):
+                parameter.grad = gradient
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Return the model's parameters, and then those that only the optimizer has."""
+        optimized = [each for group in self.trainer.optimizer.param_groups for each in group["params"]]
+        return list({id(each): each for each in (*self.trainer.model.parameters(), *optimized)}.values())
+
+    def buffer_state(self) -> object:
+        """Return what `sync_buffers` must know about this rank."""
+        return None
+
+    def sync_buffers(self, states: Sequence[object], source: int) -> None:
+        """Collective after a step: give all ranks the buffers of `source`."""
+
+    def set_up_trial(self, stock_set_up: Callable[[], None], patcher: Patcher) -> None:
+        """Let Trainer build a trial's accelerator. `patcher` lasts as long as the trial."""
+        stock_set_up()
+        # The accelerator is new, so there is nothing to free, and a full garbage collection can outlast a trial.
+        patcher.set(self.trainer.accelerator, "free_memory", tuple)
+
+    def renew_accelerator(self) -> None:
+        """Build the accelerator anew, for the present arguments and the present process group."""
+        self.trainer.create_accelerator_and_postprocess()
+
+    def why_cannot_load(self, checkpoint: str, can_read: Sequence[object]) -> str | None:
+        """Return why `adopt` cannot load a checkpoint, given which ranks can read it."""
+        return None if any(can_read) else "is on no rank's disk"
+
+    def adopt(self, build: Callable[[], nn.Module], checkpoint: str | None = None, source: int = 0) -> None:
+        """Collective: give the trainer a new model, with the weights of a checkpoint that rank `source` can read."""
+        internals.adopt_model(self.trainer, build())
+        if checkpoint is not None:
+            if self.group.rank == source:
+                internals.load_weights(self.trainer, checkpoint)
+                self.load_named_adapters(checkpoint)
+            self.broadcast_weights(source)
+
+    def load_named_adapters(self, checkpoint: str) -> None:
+        """PEFT saves an adapter that is not called "default" in a subfolder, where Trainer does not look for it."""
+        model = self.trainer.model
+        for name in getattr(model, "peft_config", ()):
+            if Path(checkpoint, name, "adapter_config.json").is_file():
+                from peft import load_peft_weights, set_peft_model_state_dict
+
+                set_peft_model_state_dict(model, load_peft_weights(str(Path(checkpoint, name)), "cpu"), name)
+
+    def broadcast_weights(self, source: int) -> None:
+        model = self.trainer.model
+        self.group.broadcast("the best model's weights", [*model.parameters(), *model.buffers()], source)
+
+    def release_model(self) -> None:
+        """Drop the model and all that was built on it, so that the next trial has the memory."""
+        internals.release_model(self.trainer)
+
+
+class StockStrategy(Strategy):
+    """Ranks agree on decisions and hangs are reported, but data, gradients and checkpoints are left to Trainer."""
+
+    kind, is_sharded, manages_batches = "stock", True, False
+
+    def __init__(self, trainer: Trainer, group: Group, name: str) -> None:
+        super().__init__(trainer, group)
+        self.name = name
+
+    @property
+    def saving_is_collective(self) -> bool:
+        return self.trainer.is_fsdp_enabled and "FULL" in str(
+            self.trainer.accelerator.state.fsdp_plugin.state_dict_type
+        )
+
+    def set_up_trial(self, stock_set_up: Callable[[], None], patcher: Patcher) -> None:
+        stock_set_up()
+
+    def why_cannot_load(self, checkpoint: str, can_read: Sequence[object]) -> str | None:
+        return super().why_cannot_load(checkpoint, can_read) or f"cannot be loaded under {self.name}"
+
+    def release_model(self) -> None:
+        self.trainer.accelerator.free_memory()
+        super().release_model()

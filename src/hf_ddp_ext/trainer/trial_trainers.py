@@ -1,0 +1,140 @@
+"""Trainers inside a trial of `optimize`: each saves in a folder of its own, and a retry resumes from there."""
+
+import gc
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from accelerate.utils.memory import clear_device_cache
+from transformers import Trainer, TrainingArguments
+
+from hf_ddp_ext.distributed.group import Group
+from hf_ddp_ext.log import logger
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search import active_trial
+from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.trainer import checkpoints, strategies
+from hf_ddp_ext.trainer.compat import state as internals
+
+
+@dataclass
+class TrialTrainers:
+    """The trainers that one trial has used so far."""
+
+    folders: "weakref.WeakKeyDictionary[Trainer, str]" = field(default_factory=weakref.WeakKeyDictionary)
+    trained: "weakref.WeakSet[Trainer]" = field(default_factory=weakref.WeakSet)
+    roots: dict[str, str] = field(default_factory=dict)
+    """For each folder given out, the `output_dir` that the user had set."""
+    current: "weakref.ref[Trainer] | None" = None
+    """The one that is training."""
+    steps_before: int = 0
+    """The steps of earlier trainers that reported to the pruner, so that the next one goes on counting."""
+    is_one_trainer: bool = False
+    """The trial is one of `hyperparameter_search`, which arranges all this itself."""
+
+
+_by_trial: "weakref.WeakKeyDictionary[ActiveTrial, TrialTrainers]" = weakref.WeakKeyDictionary()
+
+
+def of(active: ActiveTrial) -> TrialTrainers:
+    return _by_trial.setdefault(active, TrialTrainers())
+
+
+def root_of(args: TrainingArguments) -> str:
+    """Return the `output_dir` that the user set, although it now names a trainer's folder."""
+    active = active_trial.current()
+    return of(active).roots.get(args.output_dir, args.output_dir) if active else args.output_dir  # type: ignore[no-any-return]
+
+
+def enter(trainer: Trainer, anew: bool = False) -> None:
+    """Collective: give a trainer a folder, numbered in the order in which the objective first uses its trainers."""
+    active = active_trial.current()
+    if active is None or (trainers := of(active)).is_one_trainer:
+        return
+    if anew or trainer not in trainers.folders:
+        args, root = trainer.args, root_of(trainer.args)
+        if not trainers.roots:
+            active.cleanup.callback(_free_memory, trainers)
+        run = active.folder(root, f"run-{active.trial.number}", records_root=True)
+        folder = trainers.folders[trainer] = os.path.join(root, run, f"trainer-{len(trainers.roots)}")
+        trainers.roots[folder] = root
+        active.cleanup.callback(setattr, args, "output_dir", root)  # the arguments may outlive the trial
+        if active.job.group.size < active.job.size and args.save_on_each_node:
+            active.cleanup.callback(setattr, args, "save_on_each_node", True)
+            args.save_on_each_node = False  # a group need not have a local rank 0
+    point_at_folder(trainer)
+
+
+def point_at_folder(trainer: Trainer) -> None:
+    """Several trainers may share one object of arguments."""
+    if (active := active_trial.current()) and trainer in of(active).folders:
+        trainer.args.output_dir = of(active).folders[trainer]
+
+
+@contextmanager
+def training(trainer: Trainer, resume: str | Path | bool | None) -> Iterator[str | Path | bool | None]:
+    """Surround train(). Yield what it should resume from."""
+    active = active_trial.current()
+    if active is None or (trainers := of(active)).is_one_trainer:
+        yield resume
+        return
+    # A second train() gets another folder, unless it asks to go on from the first one's checkpoints.
+    enter(trainer, anew=trainer in trainers.trained and resume is not True)
+    trainers.trained.add(trainer)
+    trainers.current = weakref.ref(trainer)
+    if active.order.folders:
+        resume = earlier_checkpoint(active, [trainer.args.output_dir]) or resume
+    try:
+        yield resume
+    except Exception:
+        active.cleanup.callback(close_loggers, trainer)
+        raise
+
+
+def earlier_checkpoint(active: ActiveTrial, folders: list[str]) -> str | None:
+    """Collective: return the checkpoint that an interrupted try with these values had got to."""
+
+    def is_usable(checkpoint: Path) -> bool:
+        # Without the optimizer, as after save_only_model, going on would not give the same weights.
+        has_optimizer = any(checkpoint.glob("optimizer*")) or any(checkpoint.glob("global_step*"))
+        return has_optimizer and checkpoints.stamp(checkpoint) not in active.order.strangers
+
+    checkpoint, _ = checkpoints.latest(active.job.group, folders, is_usable)
+    if checkpoint and active.is_leader:
+        logger.info(f"Trial {active.trial.number} goes on from {checkpoint}.")
+    return checkpoint
+
+
+def close_loggers(trainer: Trainer) -> None:
+    """Call on_train_end after a trial that was pruned or failed, so that each logger finishes its run."""
+    handler = trainer.callback_handler
+    with Patcher() as patcher:
+        for callback in list(handler.callbacks):
+            patcher.set(handler, "callbacks", [callback])
+            try:
+                type(handler).call_event(handler, "on_train_end", trainer.args, trainer.state, trainer.control)
+            except Exception as error:
+                logger.warning(f"{type(callback).__name__}.on_train_end failed after a trial had ended: {error!r}")
+
+
+def _free_memory(trainers: TrialTrainers) -> None:
+    """Collect garbage only if a cycle keeps a trainer alive: with transformers loaded it takes 0.2 s."""
+    internals.forget_loaders()
+    if len(trainers.folders):
+        gc.collect()
+    clear_device_cache()
+
+
+def free_model(trainer: Trainer, group: Group) -> None:
+    """Drop a trainer's model, and collect garbage only if a cycle keeps some of it alive."""
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    parameter = None if trainer.model is None else next(trainer.model.parameters(), None)
+    watched = [weakref.ref(each) for each in (trainer.model, optimizer, parameter) if each is not None]
+    del optimizer, parameter
+    strategies.choose(trainer, group).release_model()
+    if any(reference() is not None for reference in watched):
+        gc.collect()
+    clear_device_cache()
