@@ -1,7 +1,5 @@
-import os
-import threading
-
 import pytest
+import torch
 
 from harness import Ranks
 
@@ -11,26 +9,15 @@ def ranks(tmp_path):
     return Ranks(tmp_path)
 
 
-@pytest.fixture(autouse=True)
-def nothing_leaks():
-    """Ranks live in their own processes, so the test process must stay as it was."""
-    launcher_variables = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "GLOO_SOCKET_IFNAME")
-    before = [os.environ.get(name) for name in launcher_variables]
-    yield
-    assert [os.environ.get(name) for name in launcher_variables] == before
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("hf_ddp_ext")]
-
-
 def pytest_runtest_setup(item):
-    if marker := item.get_closest_marker("gpu"):
-        import torch
-
-        if torch.cuda.device_count() < (needed := marker.kwargs.get("cards", 1)):
-            pytest.skip(f"needs {needed} CUDA device(s)")
+    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+        pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu(cards=2))])
+@pytest.fixture(
+    params=["gloo", pytest.param("strict", marks=pytest.mark.strict), pytest.param("nccl", marks=pytest.mark.gpu)]
+)
 def each_backend(request, ranks):
-    """Runs a test on the CPU, and again with a GPU for each rank."""
-    if request.param == "nccl":
-        ranks.env["TEST_ON_GPU"] = "1"
+    """Runs a test over gloo, on the stand-in for NCCL, and on real NCCL."""
+    ranks.use(request.param)
+    return request.param

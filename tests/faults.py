@@ -114,9 +114,11 @@ def try_fault(ranks, fault, expected, agent):
     return outcome
 
 
-def unbroken():
+@functools.cache
+def unbroken(backend="gloo"):
     with tempfile.TemporaryDirectory() as folder:
-        return Ranks(folder).agreed(train, 3)
+        (ranks := Ranks(folder)).use(backend)
+        return ranks.agreed(train, 3)
 
 
 def draw(count, seed):

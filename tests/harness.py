@@ -1,10 +1,12 @@
 """Real ranks over real gloo, forked from a server that has done the imports."""
 
 import atexit
+import inspect
 import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -12,9 +14,12 @@ from pathlib import Path
 
 import cloudpickle
 import psutil
+import torch
 
+from hf_ddp_ext.cli.self_test import ONE_CARD_NCCL
 from hf_ddp_ext.environments.network import free_port
 
+LEAK_EXIT_CODE = 99
 _context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 if sys.platform == "linux":
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
@@ -33,6 +38,25 @@ class Outcome:
     ended: float
 
 
+def leaks():
+    """What a rank has left behind, now that its calls have returned."""
+    lasting = ("hf_ddp_ext-heartbeat", "hf_ddp_ext-watchdog", "hf_ddp_ext-cancel", "hf_ddp_ext-bounded")
+    names = [each.name for each in threading.enumerate() if each.name.startswith("hf_ddp_ext")]
+    found = [f"the thread {name}" for name in names if name not in lasting]
+    found += ["a patch of torch.autograd.backward"] * (not inspect.isfunction(torch.autograd.backward))
+    handler = signal.getsignal(signal.SIGTERM)
+    return found + ["our SIGTERM handler"] * str(getattr(handler, "__module__", "")).startswith("hf_ddp_ext")
+
+
+def _check_for_leaks():
+    deadline = time.monotonic() + 2
+    while leaks() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for leak in leaks():
+        print(f"LeakError: this rank has left {leak}")
+    return LEAK_EXIT_CODE if leaks() else 0
+
+
 def _rank_main(payload, rank, folder, log, env):
     atexit._clear()
     os.chdir(folder)
@@ -44,6 +68,10 @@ def _rank_main(payload, rank, folder, log, env):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)  # for data-loader workers, as in a script
+    if env.get("TEST_BACKEND") == "strict":
+        import strict_nccl
+
+        strict_nccl.install()
     code = 0
     try:
         Path(f"{log}.{rank}").write_bytes(cloudpickle.dumps(cloudpickle.loads(payload)(rank)))
@@ -53,6 +81,8 @@ def _rank_main(payload, rank, folder, log, env):
         # What the interpreter does at the end of a script, and multiprocessing does not.
         traceback.print_exc()
         sys.last_value, code = error, 1
+    if code == 0:
+        code = _check_for_leaks()
     atexit._run_exitfuncs()
     sys.exit(code)
 
@@ -62,6 +92,12 @@ class Ranks:
         self.folder = Path(folder)
         self.env = {}
         self._launches = 0
+
+    def use(self, backend):
+        """ "gloo", "strict" for the stand-in of NCCL, or "nccl". With too few cards, ranks pose as separate hosts."""
+        self.env["TEST_BACKEND"] = backend
+        if backend == "nccl":
+            self.env["TEST_ON_GPU"] = "1"
 
     def launch(self, body, count=2, deadline=90, env=None, agent=False, meanwhile=None):
         """Call `body(rank)` in `count` processes, in this folder. A count of 1 is plain Python, with no launcher.
@@ -82,6 +118,8 @@ class Ranks:
         processes = []
         for rank in range(count):
             own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if count > 1 else {}
+            if self.env.get("TEST_BACKEND") == "nccl" and count > torch.cuda.device_count():
+                own |= ONE_CARD_NCCL | {"NCCL_HOSTID": f"rank{rank}"}
             own |= self.env | (env(rank) if callable(env) else env or {})
             processes.append(
                 _context.Process(target=_rank_main, args=(cloudpickle.dumps(body), rank, self.folder, log, own))

@@ -94,7 +94,7 @@ def test_metrics_that_differ_by_rank_cannot_split_early_stopping_or_the_schedule
     assert rate == pytest.approx(toys.LR / 100)
 
 
-def test_a_plain_step_costs_one_small_collective(ranks):
+def test_a_plain_step_adds_no_collective_to_the_reducers(ranks):
     def body(rank):
         from hf_ddp_ext.monitor.job import current
 
@@ -103,7 +103,7 @@ def test_a_plain_step_costs_one_small_collective(ranks):
         trainer(toys.language_model(), callbacks=[spy], train=toys.sentences(80, 0, "tokens")).train()
         return [after - before for before, after in pairwise(counts)]
 
-    assert ranks.agreed(body) == [2] * 5  # the other one carries the gradients
+    assert ranks.agreed(body) == [2] * 5  # one bucket, and the reducer's map of used parameters
 
 
 def test_a_subclass_with_its_own_evaluate_still_agrees_and_is_told_its_limits(ranks):

@@ -126,7 +126,7 @@ def test_batch_metrics_see_each_row_once_while_evaluation_runs(ranks):
         assert ends[0][1] < len(forwards), "all outputs were held until the end"
         return seen, [last for last, _ in ends]
 
-    assert ranks.agreed(body) == (collate(points(101))["labels"].tolist(), [False] * 25 + [True])
+    assert ranks.agreed(body) == (collate(points(101))["labels"].tolist(), [False] * 12 + [True])
 
 
 def test_ranks_do_not_wait_for_each_other_between_batches(ranks):

@@ -40,8 +40,8 @@ def report_in(ranks):
         (("held GIL", 0, "forward", 4), False, ["GIL", *["hold_the_gil"] * (sys.platform == "linux")]),
         (("SIGSTOP", 0, "metrics", 4), False, ["stopped by a signal"]),
         (("SIGSTOP", 1, "callback", 4), True, ["stopped by a signal", "step 4"]),
-        (("SIGKILL", 0, "saving", 4), False, ["step 4, saving a checkpoint", "MiB of memory", "out-of-memory killer"]),
-        (("segfault", 2, "forward", 4), True, ["step 5"]),
+        (("SIGKILL", 0, "saving", 4), False, ["step 4, saving a checkpoint", "It was killed"]),
+        (("segfault", 2, "forward", 4), True, ["step 5", "Segmentation fault", "crash ("]),
         (("early exit", 0, "callback", 4), False, ["All ranks must make the call"]),
         (("early exit", 1, "data", 4), True, ["exited"]),
         *((("SIGTERM", 1, phase, 4), True, ["saved a checkpoint at step"]) for phase in faults.PHASES),
@@ -49,8 +49,8 @@ def report_in(ranks):
     ],
     ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else "",
 )
-def test_a_fault_is_named_and_the_job_resumes(ranks, expected, fault, agent, words):
-    output = faults.try_fault(ranks, fault, expected, agent).output
+def test_a_fault_is_named_and_the_job_resumes(ranks, each_backend, fault, agent, words):
+    output = faults.try_fault(ranks, fault, faults.unbroken(each_backend), agent).output
     last = output.rpartition("why the job ended")[2]
     assert all(word in last for word in words), output
 

@@ -1,4 +1,6 @@
-"""These need CUDA. The search tests run on NCCL through the `each_backend` fixture."""
+"""These need CUDA. Many other tests run on NCCL too, through the `each_backend` fixture."""
+
+import warnings
 
 import pytest
 import torch
@@ -10,10 +12,10 @@ from toys import SGD, Regressor, close_to, global_batches, points, reference, tr
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(
-    ("cards", "backend"), [("0", "gloo"), pytest.param("0,1", "nccl", marks=pytest.mark.gpu(cards=2))]
-)
-def test_uneven_shards_on_gpus(ranks, cards, backend):
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_uneven_shards_on_gpus(ranks, backend):
+    """Ranks that share a card get gloo."""
+    ranks.use(backend)
     shards = [points(18), points(5, 100)]
 
     def body(rank):
@@ -21,13 +23,20 @@ def test_uneven_shards_on_gpus(ranks, cards, backend):
             cls=toys.with_loader(toys.loader(shards[rank])), max_steps=5, use_cpu=False, ddp_bucket_cap_mb=0, **SGD
         )
         trained.train()
+        trained.accelerator.wait_for_everyone()
         return dist.get_backend(), trained.args.device.type, weights(trained.model), trained.evaluate()["eval_loss"]
 
     expected = reference(Regressor(), global_batches(shards, 4))[0]
-    assert ranks.agreed(body, env={"CUDA_VISIBLE_DEVICES": cards})[:3] == (backend, "cuda", close_to(expected, 1e-4))
+    assert ranks.agreed(body, env={"CUDA_VISIBLE_DEVICES": "0"} if backend == "gloo" else {})[:3] == (
+        backend,
+        "cuda",
+        close_to(expected, 1e-4),
+    )
 
 
 def test_a_real_out_of_memory_error_is_mended(ranks):
+    ranks.use("nccl")
+
     def body(rank, limited):
         def hungry(hidden, row):
             torch.empty(len(row), 128 << 20, dtype=torch.uint8, device="cuda")
@@ -36,10 +45,44 @@ def test_a_real_out_of_memory_error_is_mended(ranks):
             Regressor(spy=hungry), use_cpu=False, auto_find_batch_size=True, per_device_train_batch_size=8, **SGD
         )
         if limited and rank == 1:
-            torch.cuda.set_per_process_memory_fraction((700 << 20) / torch.cuda.get_device_properties().total_memory)
+            torch.cuda.set_per_process_memory_fraction((700 << 20) / torch.cuda.get_device_properties(0).total_memory)
         trained.train()
         return weights(trained.model)
 
     expected = ranks.agreed(lambda rank: body(rank, False))
     assert ranks.agreed(lambda rank: body(rank, True)) == close_to(expected, 1e-4)
     assert "Rank 1 ran out of memory" in ranks.output
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_mixed_precision_on_nccl_gives_stocks_weights(ranks, precision):
+    ranks.use("nccl")
+
+    def body(rank, stock):
+        settings = SGD | {precision: True, "gradient_accumulation_steps": 2}
+        trained = trainer(toys.language_model(), stock=stock, train=toys.sentences(96, 0, "tokens"), **settings)
+        trained.train()
+        return weights(trained.model)
+
+    assert ranks.agreed(lambda rank: body(rank, False)) == close_to(ranks.agreed(lambda rank: body(rank, True)), 2e-3)
+
+
+def test_a_healthy_step_on_nccl_makes_the_host_wait_no_more_often_than_stocks(ranks):
+    ranks.use("nccl")
+
+    def body(rank, stock):
+        counts = []
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            spy = toys.On(step_begin=lambda *_: counts.append(sum("synchroniz" in str(w.message) for w in caught)))
+            rows = toys.sentences(96, 0, "tokens")
+            trained = trainer(
+                toys.language_model(), stock=stock, callbacks=[spy], train=rows, gradient_accumulation_steps=2
+            )
+            torch.cuda.set_sync_debug_mode("warn")
+            trained.train()
+        return counts[5] - counts[1]
+
+    ours, stock = (ranks.run(lambda rank, stock=stock: body(rank, stock))[0] for stock in (False, True))
+    print(f"Waits for the device in four steps: {ours}, and in stock {stock}")
+    assert 0 < ours <= stock

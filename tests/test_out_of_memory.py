@@ -6,6 +6,8 @@ import torch
 import toys
 from toys import SGD, Regressor, close_to, trainer, weights
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 
 def out_of_memory():
     toys.fail(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB"))

@@ -1,4 +1,4 @@
-"""What a search promises when nothing fails. With two GPUs, each of these also runs on NCCL."""
+"""What a search promises when nothing fails. Each test also runs on NCCL and on its stand-in."""
 
 import pickle
 import time
@@ -12,6 +12,8 @@ import transformers
 from optuna import pruners, samplers
 
 import toys
+from hf_ddp_ext.trainer import strategies
+from hf_ddp_ext.trainer.strategies.base import StockStrategy
 from toys import KEEPING_BEST, On, Regressor, close_to, rate_space, searcher, states, study_of, weights
 
 pytestmark = pytest.mark.usefixtures("each_backend")
@@ -286,7 +288,7 @@ def test_there_is_one_progress_bar(ranks):
         return any(isinstance(each, transformers.ProgressCallback) for each in trainer.callback_handler.callbacks)
 
     assert ranks.agreed(body)
-    assert "trial 2 of 2 done, best so far" in ranks.output and "left" in ranks.output
+    assert "2 of 2 done, best so far" in ranks.output and "left" in ranks.output
     assert "0/6" not in ranks.output
 
 
@@ -308,15 +310,14 @@ def test_bad_options_are_refused_on_all_ranks_and_the_trainer_goes_on(ranks):
     assert ranks.agreed(body) == "0"
 
 
-def test_a_sharded_trainer_agrees_on_values_and_refuses_what_needs_plain_ddp(ranks):
-    """FSDP and DeepSpeed need an accelerator. The stand-in is stock DDP that we are told not to touch."""
+def test_a_strategy_that_is_left_to_stock_agrees_on_values_and_refuses_what_replaces_the_group(ranks):
+    """FSDP1, tensor parallelism and XLA need accelerators. The stand-in is stock DDP that we are told not to touch."""
 
     def body(rank):
-
-        inside.why_not_plain = lambda trainer: "FSDP"
+        strategies.choose = lambda trainer, group: StockStrategy(trainer, group, "FSDP1")
         trainer = searcher(evaluation=toys.points(8))
         for options in ({"catch": ValueError}, {"ranks_per_trial": 1}):
-            with pytest.raises(ValueError, match=r"needs plain DDP.*FSDP"):
+            with pytest.raises(ValueError, match=r"needs DDP.*FSDP1"):
                 trainer.hyperparameter_search(rate_space, **options)
         best = trainer.hyperparameter_search(rate_space, n_trials=8, sampler=samplers.RandomSampler(0))
         return best, states(trainer)

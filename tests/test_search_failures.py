@@ -78,14 +78,8 @@ def survive_every_place(ranks, count, prepare=lambda: None):
 
 
 @pytest.mark.parametrize("count", [3, 5])
-def test_a_caught_error_anywhere_fails_one_trial(ranks, count):
+def test_a_caught_error_anywhere_fails_one_trial(ranks, each_backend, count):
     survive_every_place(ranks, count)
-
-
-@pytest.mark.gpu(cards=2)
-def test_a_caught_error_anywhere_on_nccl(ranks):
-    ranks.env["TEST_ON_GPU"] = "1"
-    survive_every_place(ranks, 2)
 
 
 def test_ranks_are_freed_without_cutting_connections_as_on_windows(ranks):
@@ -99,14 +93,15 @@ def test_ranks_are_freed_without_cutting_connections_as_on_windows(ranks):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="gloo cannot be woken there")
 @pytest.mark.parametrize("count", [3, 5])
-def test_ranks_are_freed_from_the_users_own_collective(ranks, count):
+def test_ranks_are_freed_from_the_users_own_collective(ranks, each_backend, count):
     def body(rank):
         trials = []
 
         def step(state, control):
             if trials[-1].number < 3 and rank == trials[-1].number:
                 toys.fail(Boom())
-            dist.all_reduce(torch.ones(1000))
+            dist.all_reduce(values := torch.ones(1000, device=trainer.args.device))
+            values.sum().item()  # on NCCL the host waits only here
 
         trainer = searcher(lambda trial: trials.append(trial) or Regressor(), callbacks=[On(step_end=step)])
         trainer.hyperparameter_search(rate_space, n_trials=4, catch=Boom)
@@ -116,7 +111,7 @@ def test_ranks_are_freed_from_the_users_own_collective(ranks, count):
 
 
 @pytest.mark.parametrize("ranks_per_trial", [3, 1])
-def test_an_uncaught_error_is_raised_everywhere_and_the_trainer_goes_on(ranks, ranks_per_trial):
+def test_an_uncaught_error_is_raised_everywhere_and_the_trainer_goes_on(ranks, each_backend, ranks_per_trial):
     def body(rank):
         trainer, space = rigged(lambda number, place: rank == 2 and place == "backward")
         with pytest.raises(Boom, match="in backward") as caught:

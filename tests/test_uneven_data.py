@@ -13,6 +13,8 @@ import toys
 from hf_ddp_ext.trainer.strategies import all_reduce
 from toys import SGD, Regressor, Stream, close_to, global_batches, points, reference, sentences, trainer, weights
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 TASKS = {"class": toys.classifier, "tokens": toys.language_model, "target": toys.translator}
 
 
@@ -106,7 +108,7 @@ def test_every_example_is_used_once_in_each_epoch(ranks, kind):
             "strided": {"train": Stream(rows), "accelerator_config": {"dispatch_batches": False}},
             "workers": {"train": Stream(own), "ddp_presharded_data": True, "dataloader_num_workers": 2, "max_steps": 8},
         }[kind]
-        model = Regressor(spy=lambda hidden, row: seen.extend(row.tolist()))
+        model = Regressor(spy=toys.learning_from(seen))
         trainer(model, **{"max_steps": 4} | given).train()
         return seen, weights(model)
 
@@ -272,7 +274,7 @@ def test_a_distributed_samplers_padding_is_not_trained_on(ranks):
     def body(rank):
         seen, rows = [], points(7)
         own = toys.loader(rows, 2, sampler=torch.utils.data.DistributedSampler(rows, 3, rank))
-        model = Regressor(spy=lambda hidden, row: seen.extend(row.tolist()))
+        model = Regressor(spy=toys.learning_from(seen))
         trainer(model, toys.with_loader(own), max_steps=-1, num_train_epochs=1).train()
         return seen
 

@@ -61,6 +61,15 @@ class Regressor(nn.Module):
         return {"loss": (logits - labels).square().mean(), "logits": logits}
 
 
+def learning_from(seen):
+    """A spy that lists the rows which add to the gradient, and so leaves out stand-ins."""
+
+    def spy(hidden, row):
+        hidden.register_hook(lambda gradient: seen.extend(row.tolist()) if gradient.any() else None)
+
+    return spy
+
+
 def points(count, start=0):
     values = [torch.tensor([n * 0.7, n * 1.3, n * 2.9]).sin() for n in range(start, start + count)]
     return [{"x": x, "labels": x[0] - x[1] * x[2], "row": start + n} for n, x in enumerate(values)]

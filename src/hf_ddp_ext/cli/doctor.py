@@ -11,30 +11,34 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
+from hf_ddp_ext.cli import self_test
 from hf_ddp_ext.environments import backend, detect, network
 from hf_ddp_ext.environments.placement import SetupError
 from hf_ddp_ext.log import table
 
 FORMAT_VERSION = 1
-HEALTHY, BAD_SETUP, BAD_NETWORK = 0, 1, 3
-_PACKAGES = ("hf_ddp_ext", "torch", "transformers", "accelerate", "optuna", "ray")
+HEALTHY, BAD_SETUP, BAD_NETWORK, SELF_TEST_FAILED = 0, 1, 3, 4
+_PACKAGES = ("hf_ddp_ext", "torch", "transformers", "accelerate", "optuna", "ray", "deepspeed")
 _TEST_BYTES = 8 << 20
 _TEST_LIMIT_S = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Report on this host. Given the same node flags on each host, also test the network."
-    parser.epilog = "Exit codes: 0 all is well, 1 a problem on this host, 2 wrong usage, 3 the network test failed."
+    parser.epilog = "Exit codes: 0 all is well, 1 a problem on this host, 2 wrong usage, 3 the network test failed, 4 the self-test failed."
     for flag, kind, default, text in (
         ("nnodes", int, 1, "hosts in the job"),
         ("node-rank", int, 0, "this host's number, from 0"),
-        ("nproc-per-node", int, 1, "processes that this host would run"),
+        ("nproc-per-node", int, None, "processes that this host would run (the self-test: one for each GPU, or 2)"),
         ("master-addr", str, None, "the host whose node rank is 0"),
         ("master-port", int, 29500, "a free port there (default: 29500)"),
         ("join-timeout", float, 120.0, "seconds to wait for the other hosts (default: 120)"),
     ):
         spellings = dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"])
         parser.add_argument(*spellings, type=kind, default=default, help=text)
+    parser.add_argument(
+        "--self-test", "--self_test", action="store_true", help="run a tiny real job with faults, in about two minutes"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -43,9 +47,17 @@ def main(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         parser.error(f"--node-rank {args.node_rank} contradicts --nnodes {args.nnodes}")
     if args.nnodes > 1 and not args.master_addr:
         parser.error("--nnodes above 1 needs --master-addr")
+    if args.nproc_per_node is not None and args.nproc_per_node * args.nnodes < 1 + args.self_test:
+        parser.error(f"--nproc-per-node {args.nproc_per_node} is too few: the self-test needs two ranks, and a job one")
     found = _examine_host(args)
     code = BAD_SETUP if found["problems"] else HEALTHY
-    if args.master_addr:
+    if args.self_test:
+        import torch
+
+        results = self_test.run(args, torch.cuda.device_count())
+        found["self_test"] = [vars(result) for result in results]
+        code = code if all(result.outcome == "ok" for result in results) else SELF_TEST_FAILED
+    elif args.master_addr:
         found["network"] = _test_network(args, found["backend"])
         found["interface"] = found["network"].get("interface") or found["interface"]
         code = code if found["network"]["ok"] else BAD_NETWORK
@@ -59,7 +71,7 @@ def _examine_host(args: argparse.Namespace) -> dict[str, Any]:
     from hf_ddp_ext.distributed import start
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    hardware = start.hardware(use_cpu=False, shared_gpu=0 < len(gpus) < args.nproc_per_node)
+    hardware = start.hardware(use_cpu=False, shared_gpu=0 < len(gpus) < (args.nproc_per_node or 1))
     chosen, reason = backend.choose(hardware, None)
     problems = list(_problems(hardware))
     launcher = None
@@ -72,7 +84,9 @@ def _examine_host(args: argparse.Namespace) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "host": socket.gethostname(),
         "platform": platform.platform(),
-        "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
+        "versions": {"python": platform.python_version()}
+        | {name: _version(name) for name in _PACKAGES}
+        | _gpu_versions(),
         "devices": gpus or [hardware.accelerator or f"cpu ({os.cpu_count()} cores)"],
         "launcher": launcher,
         "backend": chosen,
@@ -166,6 +180,15 @@ def _test_network(args: argparse.Namespace, chosen: str | None) -> dict[str, Any
         }
 
 
+def _gpu_versions() -> dict[str, str | None]:
+    import torch
+
+    if not torch.cuda.is_available():
+        return {}
+    has_nccl = torch.distributed.is_nccl_available()
+    return {"cuda": torch.version.cuda, "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None}
+
+
 def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
@@ -174,7 +197,7 @@ def _version(package: str) -> str | None:
 
 
 def _as_text(found: dict[str, Any]) -> str:
-    rows = [
+    rows: list[tuple[object, ...]] = [
         ("host", f"{found['host']} ({found['platform']})"),
         *((name, version or "not installed") for name, version in found["versions"].items()),
         ("devices", ", ".join(found["devices"])),
@@ -194,4 +217,8 @@ def _as_text(found: dict[str, Any]) -> str:
         )
     elif tested:
         lines.append(f"Network problem: {tested['error']}")
-    return "\n".join(lines + ["No problems found."] * (not found["problems"] and not tested))
+    if steps := found.get("self_test"):
+        rows = [(each["step"], each["outcome"], f"{each['seconds']:.1f} s", each["detail"]) for each in steps]
+        lines += ["Self-test:", table(rows)]
+    is_well = not found["problems"] and not tested and all(each["outcome"] == "ok" for each in steps or ())
+    return "\n".join(lines + ["No problems found."] * is_well)

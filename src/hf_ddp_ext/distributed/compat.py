@@ -72,7 +72,7 @@ def let_nccl_be_aborted() -> None:
     torchrun and Ray set the variable to 1, so that value is not taken for the user's wish. Before torch 2.7 the
     watchdog's findings cannot be read, so it stays in charge there.
     """
-    if hasattr(getattr(dist, "ProcessGroupNCCL", None), "get_error") and os.environ.get(_ERROR_HANDLING, "1") == "1":
+    if torch.__version__ >= "2.7" and os.environ.get(_ERROR_HANDLING, "1") == "1":
         os.environ[_ERROR_HANDLING] = "0"
 
 

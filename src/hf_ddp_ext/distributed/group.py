@@ -51,6 +51,8 @@ class Group:
         self.name = "all.0"
         """It changes with each failure and regrouping, so that no key in the store is read twice."""
         self.ops = 0
+        self.generation = 0
+        """How often the default group has been replaced."""
         self.torch_group = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
         self.backend = compat.default_backend() if self.torch_group else "gloo"
         self.aborted = False
@@ -302,6 +304,11 @@ class Group:
         self._last_op = (0, self.collectives_started())
         return True
 
+    def all_arrive(self, op: str, patience: float) -> bool:
+        """Wait for the others for at most `patience` seconds. All that came get the same answer."""
+        with self.waiting(op):
+            return self._everyone_came(self._store.under(f"{self.name}/{self.ops}/{op}"), patience)
+
     def _everyone_came(self, keys: Store, patience: float | None) -> bool:
         """Reach one answer for all, so that nobody builds a group with a rank that has just given up."""
         if keys.add("arrived") == self.size:
@@ -326,6 +333,7 @@ class Group:
         if broken and not self.aborted:
             compat.abort_all_groups()
         compat.destroy_all_groups(broken)
+        self.generation += 1
         self.torch_group, self.members, self.aborted, self._warmed_up = None, members, False, False
         store = self._store.under(f"{name}/torch").reconnect().for_torch()
         compat.init_process_group(self.backend, store, self.rank, self.size, self._timeout)

@@ -116,7 +116,8 @@ def start_group(
 
 def _gpu_ids() -> list[str]:
     """Device numbers cannot tell whether ranks share a card, since each rank may see different cards."""
-    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+    host = os.environ.get("NCCL_HOSTID", "")  # NCCL lets ranks share a card if they seem to be on different hosts
+    return [f"{host}{torch.cuda.get_device_properties(index).uuid}" for index in range(torch.cuda.device_count())]
 
 
 def _local_ranks(members: list[dict[str, Any]]) -> list[int]:

@@ -58,7 +58,8 @@ def remove_checkpoints(output_dir: str | None, losers: Iterable[Folder]) -> None
         # A root that the study names is trusted only if the folder there proves to be the trial's.
         is_proven = (folder / MARKER).is_file() or (loser.root is None and output_dir is not None)
         if root in folder.parents and is_proven and not is_foreign(folder, loser.token):
-            for place in (folder, *folder.glob("trainer-*")):
-                for checkpoint in [*place.glob("checkpoint-*"), *place.glob(".partial-checkpoint*")]:
-                    shutil.rmtree(checkpoint, ignore_errors=True)
+            with suppress(FileNotFoundError):  # another host may be removing the same folder
+                for place in (folder, *folder.glob("trainer-*")):
+                    for checkpoint in [*place.glob("checkpoint-*"), *place.glob(".partial-checkpoint*")]:
+                        shutil.rmtree(checkpoint, ignore_errors=True)
             release_if_empty(folder)

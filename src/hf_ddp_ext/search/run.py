@@ -1,6 +1,7 @@
 """A search, as every rank runs it: cut the job into groups, and let each ask the coordinator for trials."""
 
 import gc
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -128,7 +129,8 @@ class Search:
             order: Order | None = self._keys.peek(f"order/{index}")[0]
             if order is None:
                 return
-            folders.remove_checkpoints(self._output_dir, order.losers)
+            if group.rank == 0 or os.environ.get("LOCAL_RANK") == "0":
+                folders.remove_checkpoints(self._output_dir, order.losers)
             self._active = ActiveTrial(job, self._options, SharedTrial(order.number, client), order)
             outcome = self._active.run(objective)
             self._error = self._error or self._active.error

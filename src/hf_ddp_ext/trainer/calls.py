@@ -32,6 +32,8 @@ def call(trainer: Trainer, name: str) -> Iterator[Job]:
     """Surround a call that all ranks must make."""
     job = job_for(trainer.args)
     with job.call(name):
+        builds_a_model = trainer.model_init is not None and name in ("train()", "hyperparameter_search()")
+        strategies.choose(trainer, job.group).check_usable(builds_a_model)
         trial_trainers.enter(trainer)
         yield job
 
@@ -98,8 +100,9 @@ def evaluation_loop(
 
 def save_model(trainer: Trainer, stock: Callable[..., None], *args: object, **kwargs: object) -> None:
     """One rank may save a whole model by itself, as in stock."""
-    if strategies.choose(trainer, jobs.current().group).saving_is_collective:
-        with call(trainer, "save_model()"):
+    strategy = strategies.choose(trainer, jobs.current().group)
+    if strategy.saving_is_collective and not kwargs.get("_internal_call"):
+        with call(trainer, "save_model()"), strategy.saving_whole():
             stock(*args, **kwargs)
     else:
         trial_trainers.point_at_folder(trainer)

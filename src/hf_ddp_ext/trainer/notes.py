@@ -21,6 +21,9 @@ class Notes:
     """Whether the loss is a mean over rows although there is a label for each token. It is None until known."""
     steps_per_epoch: int | None = None
     """That of the training in progress, if it is counted in epochs."""
+    sharded_over: int | None = None
+    """The generation of the process group over which the model is sharded, if it is."""
+    holds_search_result: bool = False
     evaluations: int = 0
     """How many evaluations have gone through Trainer's own loop."""
     stock_step: Callable[..., torch.Tensor] | None = None

@@ -231,8 +231,6 @@ def train(
                     f"{nearest(name, known)} Pass the very BestRun that the search returned, which knows its hp_space."
                 )
         elif unknown and trainer.model_init is None:
-            say_once(
-                f"This trainer has no model_init, so {unknown} count only where hp_space makes arguments of them."
-            )
+            say_once(f"This trainer has no model_init, so {unknown} count only where hp_space makes arguments of them.")
         strategies.choose(trainer, job.group).renew_accelerator()
         return calls.train(trainer, stock, resume_from_checkpoint, None, *args, **kwargs)

@@ -88,6 +88,7 @@ class TrainerTrial:
         unsearched = _global_batch(trainer, self._job.size)
         self._strategy = strategies.choose(trainer, self._job.group)
         self._values = trial_arguments.TrialValues(self._strategy, self._trial, drawn, patcher)
+        self._strategy.before_trial(patcher)
         self._is_rescaled = self._active.order.scales_steps and unsearched != _global_batch(trainer, self._job.size)
         self._watch.start(drawn, before, patcher)
         self._patcher, trainer.control = patcher, TrainerControl()

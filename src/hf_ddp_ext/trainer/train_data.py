@@ -158,6 +158,8 @@ class TrainData:
             skipped = max(0, turns - 2)
         elif reader.can_skip and self._job.group.rank == 0 and turns > 100:
             logger.info(f"Loading {turns} batches again, so that the workers go on with the same random numbers.")
+        # A rank that had run out reads its last batch again, which moves its sampler's generator as it did then.
+        skipped = min(skipped, max(0, (self.length or turns + 1) - 1))
         self.open(state.epoch, skipped)
         if not state.before_last_read:
             self._discard(turns - skipped)

@@ -27,6 +27,7 @@ from hf_ddp_ext.trainer.step import Step, StepFunction
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trainer.train_data import TrainData, is_presharded
 
+_RESTART_PATIENCE_S = 10.0
 _STEP_EVENTS = ("on_train_begin", "on_step_begin", "on_step_end")
 _PHASE_AFTER = {
     "on_step_begin": "forward and backward",
@@ -78,6 +79,10 @@ class Training:
             self.strategy.after_failure()
             if not may_restart:
                 raise
+            if self.strategy.is_sharded:  # it cannot outlive its group, so stock's restart needs all ranks to be here
+                if out_of_memory.may_restart(error) and job.group.all_arrive("a restart", _RESTART_PATIENCE_S):
+                    raise
+                raise _NoRestart(error) from None
             report = job.fail(error, "restart") if out_of_memory.may_restart(error) else job.cause_of(error)
             if report is None or report.verdict != "restart":
                 is_own = report is None or report.rank == job.rank
@@ -128,6 +133,8 @@ class TrainingLoop:
             settings.compare(strategy, job, False, self._resumed_step)
             return original()
         merging = Merging(strategy, job.size // job.group.size, self._patcher)
+        if merging.turns:
+            strategy.follow_batch_settings(self._patcher)
         with Patcher() as patcher:
             patches.apply(Scope.LOADER, loaders, strategy, patcher)
             if merging.turns:

@@ -149,6 +149,12 @@ def load_weights(trainer: Trainer, checkpoint: str) -> None:
     trainer._load_from_checkpoint(checkpoint)
 
 
+def load_best_weights(trainer: Trainer, checkpoint: str) -> None:
+    with Patcher() as patcher:
+        patcher.set(trainer.state, "best_model_checkpoint", checkpoint)
+        trainer._load_best_model()
+
+
 def silence_jit_checkpoints(trainer: Trainer, patcher: Patcher) -> bool:
     """Keep enable_jit_checkpoint's timer from saving on one rank by itself. Return whether the option is on."""
     managers = [getattr(each, "jit_manager", None) for each in trainer.callback_handler.callbacks]

@@ -1,7 +1,7 @@
 """The interface of a strategy, which is also the strategy for one process."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +44,19 @@ class Strategy:
     @property
     def saving_is_collective(self) -> bool:
         return False
+
+    def saving_whole(self) -> AbstractContextManager[None]:
+        """Surround the user's call of save_model()."""
+        return nullcontext()
+
+    def check_usable(self, builds_a_model: bool) -> None:
+        """Raise if an earlier failure has left the model unusable, unless this call replaces it."""
+
+    def before_trial(self, patcher: Patcher) -> None:
+        """Prepare for a trial's `model_init`, once its values are in the arguments."""
+
+    def follow_batch_settings(self, patcher: Patcher) -> None:
+        """Take note that a parallel trial has changed the accumulation steps."""
 
     def before_wrapping(self, patcher: Patcher) -> None:
         """Prepare for Trainer to wrap the model. `patcher` lasts as long as the training loop."""
