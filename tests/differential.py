@@ -6,14 +6,10 @@ Results must equal stock Trainer's, except under the faults of stock that `train
 list. There the reference is one process on the same global batches.
 """
 
-import argparse
 import copy
 import dataclasses
 import random
 import shutil
-import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +82,7 @@ def draw(seed):
         is_for_text = any("group" in f"{name}{value}" for name, value in options.items())
         fits = not (is_for_text and (LABELS[model] is None or data != "indexed"))
         fits &= toys.CHECKPOINTING not in options or model in ("bert", "llama")
+        fits &= not ("ddp_bucket_cap_mb" in options and settings.get("torch_compile"))  # torch refuses it
         settings |= options if maybe(odds) and fits else {}
     whole_steps = ranks * size * settings["gradient_accumulation_steps"]
     rows = whole_steps * pick([2, 3]) + (pick([1, size, size + 1]) if maybe(0.4) else 0)
@@ -324,7 +321,7 @@ def assert_close(name, got, expected, tolerance):
     assert np.allclose(got, expected, rtol=tolerance, atol=tolerance), f"{name}: off by {abs(got - expected).max():.2g}"
 
 
-def check(seed, folder):
+def check(seed, folder, run=run):
     case, ranks = draw(seed), Ranks(folder)
     tolerance = 5e-2 if case.get("bf16") else 2e-4
     ours = ranks.run(lambda rank: run(rank, case, False), case.ranks)
@@ -364,7 +361,8 @@ def _compare_with_one_process(case, ranks, ours, tolerance):
 
 
 def rows_in_epoch(case):
-    size = case.get("per_device_train_batch_size") if case.get("dataloader_drop_last") else 1
+    drops = case.get("dataloader_drop_last") and case.data == "own loader"  # Trainer ignores it for streams
+    size = case.get("per_device_train_batch_size") if drops else 1
     shards = [len(range(rank, case.rows, case.ranks)) for rank in range(case.ranks)]
     return sum(count // size * size for count in (shards if case.data == "own loader" else [case.rows]))
 
@@ -384,29 +382,8 @@ def _compare_resumed(case, ranks, ours, tolerance, stock_is_wrong):
         assert_close("weights from stock's checkpoint", both[0]["weights"], both[1]["weights"], tolerance)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("seeds", nargs="*", type=int)
-    parser.add_argument("--count", type=int, default=500)
-    parser.add_argument("--first", type=int, default=0)
-    options, failed = parser.parse_args(), []
-    seeds = options.seeds or range(options.first, options.first + options.count)
-
-    def one(seed):
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                check(seed, folder)
-            except AssertionError as error:
-                failed.append(seed)
-                print(f"FAILED seed {seed}: {draw(seed)}\n{str(error)[-1500:]}\n", flush=True)
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(one, seeds))
-    print(f"{len(seeds) - len(failed)} passed, {len(failed)} failed {sorted(failed) or ''}")
-    sys.exit(bool(failed))
-
-
 if __name__ == "__main__":
     import differential  # so that the ranks find these functions by name
+    from seeded import run_seeds
 
-    differential.main()
+    run_seeds(differential, 500)

@@ -1,14 +1,16 @@
 """Real ranks over real gloo, forked from a server that has done the imports."""
 
 import atexit
+import contextlib
 import inspect
+import itertools
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import threading
 import time
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,13 +19,23 @@ import psutil
 import torch
 
 from hf_ddp_ext.cli.self_test import ONE_CARD_NCCL
-from hf_ddp_ext.environments.network import free_port
 
 LEAK_EXIT_CODE = 99
 _context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 if sys.platform == "linux":
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     _context.set_forkserver_preload(["preload"])
+
+
+_ports = itertools.count(os.getpid() * 211)
+
+
+def free_port():
+    """One below the range that the system hands out, where a connection of another test could take it meanwhile."""
+    for number in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port := 10000 + number % 10000))
+            return port
 
 
 class Hung(AssertionError):
@@ -79,7 +91,7 @@ def _rank_main(payload, rank, folder, log, env):
         code = stop.code or 0
     except BaseException as error:
         # What the interpreter does at the end of a script, and multiprocessing does not.
-        traceback.print_exc()
+        sys.excepthook(type(error), error, error.__traceback__)
         sys.last_value, code = error, 1
     if code == 0:
         code = _check_for_leaks()

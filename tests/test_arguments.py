@@ -124,6 +124,10 @@ def test_the_parser_the_mixin_and_copies(ranks):
             type("Backwards", (Theirs, DDPArgumentsMixin), {})
         with pytest.raises(SetupError, match="0 or more, not -1"):
             DDPTrainingArguments(ddp_hang_timeout=-1)
+        typed = DDPTrainingArguments(ddp_hang_timeout=float("inf"), ddp_presharded_data="False")
+        assert (typed.ddp_hang_timeout, typed.ddp_presharded_data) == (0, False)
+        with pytest.raises(SetupError, match="True or False, not 'maybe'"):
+            DDPTrainingArguments(ddp_presharded_data="maybe")
         with pytest.raises(SetupError, match="Did you mean 'learning_rate'"):
             DDPTrainingArguments(ddp_may_differ=["learnig_rate"])
 

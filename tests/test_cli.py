@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -54,3 +55,20 @@ def test_doctor_tests_two_nodes_and_reports_a_bad_interface(tmp_path):
     assert found["network"]["ok"] and found["versions"]["torch"] and found["interface"]
     alone = Command([*HF_DDP, "doctor"], tmp_path, {"GLOO_SOCKET_IFNAME": "nowhere0"})
     assert alone.wait() == 1 and "Problem: GLOO_SOCKET_IFNAME=nowhere0" in alone.output
+
+
+def test_the_self_test_passes(tmp_path):
+    found = json.loads(succeed([*HF_DDP, "doctor", "--self-test", "--json"], tmp_path, deadline=400))
+    assert [row["outcome"] for row in found["self_test"]] == ["ok"] * 7 and found["versions"]["torch"]
+
+
+def test_the_self_test_shows_a_planted_fault_in_its_row(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "if os.environ.get('RANK') == '1':\n"
+        "    import torch\n"
+        "    torch.nn.Tanh.forward = lambda self, x: 1.1 * x.tanh()\n"
+    )
+    command = Command([*HF_DDP, "doctor", "--self-test"], tmp_path, {"PYTHONPATH": str(tmp_path)})
+    assert command.wait(400) == 4
+    assert re.search(r"training equals one process +FAILED .*weights differ", command.output)

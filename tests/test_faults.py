@@ -4,11 +4,14 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import optuna
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 import faults
@@ -158,8 +161,9 @@ def test_ctrl_c_on_one_rank_ends_all(ranks):
             callbacks=[at_step(2, lambda: rank == 1 and os.kill(os.getpid(), signal.SIGINT))], max_steps=10**6
         ).train()
 
-    assert all(ranks.launch(body, 3, deadline=30).codes)
-    assert "KeyboardInterrupt" in report_in(ranks)["cause"]
+    outcome = ranks.launch(body, 3, deadline=30)
+    assert all(outcome.codes) and "KeyboardInterrupt" in report_in(ranks)["cause"]
+    assert "Traceback" not in outcome.output and "resume_from_checkpoint=True" in outcome.output
 
 
 def test_resuming_passes_over_a_checkpoint_that_stock_left_half_written(ranks, expected):
@@ -174,3 +178,69 @@ def test_ranks_blocked_behind_a_queued_collective_count_as_waiting():
     diagnosis.infer_waits(statuses)
     stall = diagnosis.stall(statuses[0], statuses[1:], patient=False)
     assert (stall.report.rank, stall.seconds) == (2, 40) and "ranks 0-1" in stall.report.cause
+
+
+@pytest.mark.parametrize(
+    ("fault", "agent", "job", "size"),
+    [
+        (("SIGKILL", 0, "forward", 5), True, "search", 1),
+        (("SIGKILL", 2, "saving", 4), False, "optimize", 1),
+        (("held GIL", 1, "data", 5), False, "optimize", 3),
+        (("Ctrl-C", 1, "callback", 5), True, "search", 3),
+    ],
+    ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else "",
+)
+def test_a_fault_in_a_search_loses_no_trial(ranks, fault, agent, job, size):
+    faults.try_search_fault(ranks, fault, faults.unbroken(job=job, size=size), agent, job, size)
+
+
+def test_a_gather_of_unequal_shapes_is_named_with_the_call(ranks):
+    def body(rank):
+        trained = trainer(callbacks=[at_step(2, lambda: trained.accelerator.gather(torch.ones(4, 3 + rank)))])
+        trained.train()
+
+    assert all(ranks.launch(body).codes)
+    report = report_in(ranks)
+    assert report["kind"] == "mismatch" and "inside gather()" in report["cause"] and "memory" not in str(report)
+
+
+@pytest.mark.parametrize(("free", "blamed"), [(100 << 20, True), (20 << 30, False)])
+def test_memory_is_suspected_only_on_evidence(free, blamed):
+    dead = Status(1, call="train()", process="gone", memory=4 << 30, host_memory_free=free)
+    assert ("memory" in diagnosis.departure(dead, Status(0)).body()) == blamed
+
+
+def test_the_job_ends_although_nobody_reads_its_stderr(ranks):
+    def body(rank):
+        def block():
+            _, writer = os.pipe()
+            os.set_blocking(writer, False)
+            os.write(writer, b"x" * (1 << 20))
+            os.set_blocking(writer, True)
+            os.dup2(writer, 2)
+            time.sleep(600 * rank)
+
+        trainer(callbacks=[at_step(2, block)], ddp_hang_timeout=2).train()
+
+    assert ranks.launch(body, deadline=40).codes == [1, 1] and report_in(ranks)["rank"] == 1
+
+
+def test_an_exception_that_was_caught_is_not_blamed_later(ranks):
+    def body(rank):
+        with pytest.raises(optuna.TrialPruned):
+            trainer(callbacks=[at_step(2, lambda: rank == 1 and toys.fail(optuna.TrialPruned()))]).train()
+        assert not Path(f"error-{rank}.json").exists() and not Path("out", FILE_NAME).exists()
+        trainer().train()
+
+    ranks.run(body, env=lambda rank: {"TORCHELASTIC_ERROR_FILE": f"error-{rank}.json"})
+
+
+def test_the_report_in_the_temporary_folder_is_private(ranks):
+    (temporary := ranks.folder / "tmp").mkdir()
+
+    def body(rank):
+        tempfile.tempdir = str(temporary)
+        trainer(callbacks=[at_step(2, lambda: toys.fail(KeyError()))]).train()
+
+    ranks.launch(body)
+    assert {path.stat().st_mode & 0o077 for path in temporary.glob("hf_ddp_ext-*")} == {0}

@@ -84,3 +84,57 @@ def test_a_search_catches_an_evaluation_that_cannot_fit(ranks):
         return toys.states(searched)
 
     assert ranks.agreed(body) == ["FAIL", "COMPLETE"]
+
+
+class Ranker(Regressor):
+    """Its batch has all the better rows, and then all the worse ones, as a preference trainer's has."""
+
+    def forward(self, x, labels=None, row=None):
+        if self.spy:
+            self.spy(x, row)
+        better, worse = self.last(self.middle(self.first(x))).chunk(2)
+        return {"loss": torch.nn.functional.softplus(worse - better).mean()}
+
+
+def pairs(rows):
+    better = torch.stack([row.pop("x") for row in map(dict, rows)]).abs()
+    return {"x": torch.cat([better, -better])}
+
+
+@pytest.mark.parametrize("kind", [list, toys.Stream])
+def test_pairs_are_collated_again_and_not_cut(ranks, kind):
+    def body(rank, limited):
+        model = Ranker(spy=lambda x, _: limited and rank == 1 and len(x) > 2 and out_of_memory())
+        trainer(
+            model, options={"data_collator": pairs}, train=kind(toys.points(40)), auto_find_batch_size=limited, **SGD
+        ).train()
+        return weights(model)
+
+    assert ranks.agreed(lambda rank: body(rank, True)) == close_to(ranks.agreed(lambda rank: body(rank, False)))
+    assert toys.fired_at(ranks.folder)
+
+
+@pytest.mark.parametrize("place", ["the optimizer", "a loss that gathers"])
+def test_where_no_batch_can_be_split_all_ranks_start_again_with_a_smaller_one(ranks, each_backend, place):
+    def body(rank):
+        sizes = []
+
+        def check(here):
+            if here == place and rank == 1 and sizes[-1] > 3:
+                out_of_memory()
+
+        class Gathering(toys.Trainer):
+            def compute_loss(self, model, inputs, **options):
+                sizes.append(len(inputs["x"]))
+                check("a loss that gathers")
+                self.accelerator.gather(inputs["x"])
+                return super().compute_loss(model, inputs, **options)
+
+        if each_backend == "strict" and place != "the optimizer":  # its collectives bypass torch's dispatcher
+            check = lambda here, check=check: len(sizes) > 1 and check(here)  # noqa: E731
+        step = toys.On(optimizer_step=lambda *_: check("the optimizer"))
+        trained = trainer(cls=Gathering, callbacks=[step], auto_find_batch_size=True, train=toys.points(90))
+        return trained.train().global_step, sizes[-1], weights(trained.model)
+
+    steps, size, _ = ranks.agreed(body, 3)
+    assert steps == 6 and size in (2, 3) and "starts again with a smaller batch size" in ranks.output

@@ -1,5 +1,6 @@
 """Studies that outlive their job."""
 
+import os
 import random
 import signal
 import sys
@@ -134,3 +135,40 @@ def test_a_torn_journal_is_mended_and_another_file_is_left_alone(tmp_path):
     with pytest.raises(ValueError, match="not an Optuna journal"):
         storage.open_study(Options(storage=path))
     assert path.read_text() == "my notes"
+
+
+@pytest.mark.parametrize(("deadly_rank", "agent"), [(0, True), (0, False), (2, False)])
+def test_a_death_costs_only_its_own_trial(ranks, deadly_rank, agent):
+    def body(rank, dies):
+        steps = []
+
+        def step(state, control):
+            steps.append(state.global_step)
+            Path(f"training-{rank}").touch()
+            if dies and rank == deadly_rank:
+                wait_for(lambda: len(list(Path().glob("training-*"))) == 3)
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(0.2 * dies)
+
+        trainer = toys.searcher(callbacks=[toys.On(step_end=step)], max_steps=60, eval_strategy="no")
+        options = {"storage": "study.log", "load_if_exists": True, "ranks_per_trial": 1}
+        trainer.hyperparameter_search(toys.rate_space, max_trials=3, **options)
+        return len(steps), [
+            recovery.record_of(trial).get("deaths", 0) for trial in toys.study_of(trainer).trials if trial.value
+        ]
+
+    assert all(ranks.launch(lambda rank: body(rank, True), 3, agent=agent).codes)
+    results = ranks.run(lambda rank: body(rank, False), 3)
+    assert sorted(results[0][1]) == [0, 0, 1]
+    if agent or deadly_rank:  # a checkpoint needs the store, which otherwise dies with rank 0
+        assert sum(steps for steps, _ in results) <= 3 * 60 - 2
+
+
+def test_a_plain_workers_running_trial_is_left_alone(ranks):
+    def body(rank):
+        toys.searcher().hyperparameter_search(toys.rate_space, n_trials=1, storage="study.log", load_if_exists=True)
+
+    ranks.run(body, 1)
+    optuna.load_study(study_name="search", storage=storage.journal(ranks.folder / "study.log")).ask()
+    ranks.run(body, 1)
+    assert names(stored(ranks.folder)) == ["COMPLETE", "RUNNING", "COMPLETE"]

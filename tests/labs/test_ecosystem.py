@@ -11,8 +11,8 @@ import torch
 import lab
 import toys
 from commands import PROJECT, SCRIPT, results_in, succeed
+from harness import free_port
 from hf_ddp_ext import DDPArgumentsMixin, DDPCallback
-from hf_ddp_ext.environments.network import free_port
 from test_examples import save_tiny
 from toys import close_to, weights
 

@@ -57,8 +57,9 @@ def run(args: Namespace, gpus: int) -> list[Result]:
         finally:
             for rank in ranks:
                 with suppress(psutil.Error):
-                    for process in [*psutil.Process(rank.pid).children(recursive=True), rank]:
+                    for process in psutil.Process(rank.pid).children(recursive=True):
                         process.kill()
+                rank.kill()
                 rank.wait()
     return results + [Result(step, "not run") for step in STEPS[len(results) :]]
 

@@ -47,7 +47,7 @@ def _trainer(model: nn.Module, rows: list[Row], trial: optuna.Trial | None = Non
     settings = {"max_steps": _STEPS, "per_device_train_batch_size": _BATCH, "learning_rate": _RATE, "optim": "sgd"}
     settings |= {"lr_scheduler_type": "constant", "max_grad_norm": 0, "ddp_find_unused_parameters": False}
     settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "ddp_hang_timeout": 45}
-    args = DDPTrainingArguments(os.path.join(sys.argv[1], "out"), **settings | changes)  # type: ignore[arg-type]
+    args = DDPTrainingArguments(os.path.join(sys.argv[1], "out"), **settings | changes)
     callbacks = [PruningCallback(trial, "eval_loss") if trial else DDPCallback()]
     return Trainer(model, args, train_dataset=rows, eval_dataset=_rows(9, 1), callbacks=callbacks)
 
@@ -111,7 +111,7 @@ def _search(rates: list[float], expected: list[str], fails: int | None = None) -
 
 
 def out_of_memory() -> str:
-    failures = []
+    failures: list[int] = []
 
     def allocate(rows: int) -> None:
         if rows > 1 and dist.get_rank() == dist.get_world_size() - 1 and trainer.state.global_step:

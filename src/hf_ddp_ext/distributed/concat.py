@@ -1,6 +1,6 @@
 """Padding and joining nested tensors, for `distributed_concat` and for evaluation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,10 +80,10 @@ def concat_tensors(
     return result
 
 
-def rebuild(like: Any, parts: object) -> Any:
+def rebuild(like: Any, parts: Iterable[object]) -> Any:
     """Put new parts into a container of the same class."""
     if isinstance(like, tuple) and hasattr(like, "_fields"):
-        return type(like)(*parts)
+        return type(like)(*parts)  # type: ignore[arg-type]
     try:
         return type(like)(parts)
     except TypeError:  # such as a defaultdict

@@ -178,7 +178,7 @@ class Group:
         self._connect_control(op)
         values = torch.tensor(flags, dtype=torch.uint8)
         options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.MAX
+        options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
         with self.waiting(op):
             self.wait(self._control.allreduce([values], options), on_gloo=True)  # type: ignore[union-attr]
         return [bool(flag) for flag in values.numpy()]

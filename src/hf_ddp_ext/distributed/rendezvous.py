@@ -153,6 +153,7 @@ class Rendezvous:
     def _is_elsewhere(self, raw: torch.distributed.Store) -> bool:
         token = uuid.uuid4().hex
         # Not `set`, which returns before the server has the value, and so could lose the race to another connection.
+        assert self._server is not None
         Store(self._server, self.prefix).claim(f"join/server/{token}", True)
         return not Store(raw, self.prefix).peek(f"join/server/{token}")
 

@@ -43,6 +43,6 @@ def position(choices: Sequence[object], value: object) -> int | None:
 def are_copies(first: Sequence[object], second: Sequence[object]) -> bool:
     """Tell whether two lists may be the same one, pickled twice. Copies of most objects do not compare equal."""
     return len(first) == len(second) and all(
-        type(one) is type(other) and (type(one).__eq__ is object.__eq__ or one == other)  # type: ignore[comparison-overlap]
+        type(one) is type(other) and (type(one).__eq__ is object.__eq__ or one == other)
         for one, other in zip(first, second, strict=True)
     )

@@ -114,7 +114,7 @@ def prepare(study: optuna.Study) -> None:
         # SQLAlchemy gives each thread a connection of its own, and with it an empty database.
         shared = sqlite3.connect(":memory:", check_same_thread=False)
         engine.raw_connection().driver_connection.backup(shared)  # type: ignore[union-attr]
-        engine.pool = StaticPool(lambda: shared)  # type: ignore[arg-type, return-value]
+        engine.pool = StaticPool(lambda: shared)  # type: ignore[arg-type]
     if isinstance(study.sampler, optuna.samplers.GridSampler) and stores_json(study):
         for values in study.sampler._search_space.values():
             values[:] = map(choices.for_storage, values)  # type: ignore[arg-type]

@@ -24,7 +24,7 @@ class ReplayTrial(optuna.trial.FixedTrial):
         self.names_read.add(name)
         return self.values[name] if name in self.values else self.missing.setdefault(name, fallback)  # type: ignore[return-value]
 
-    def suggest_float(self, name: str, low: float, high: float, **options: object) -> float:  # type: ignore[override]
+    def suggest_float(self, name: str, low: float, high: float, **options: object) -> float:
         return self._value(name, low * 1.0)
 
     def suggest_int(self, name: str, low: int, high: int, *args: object, **options: object) -> int:

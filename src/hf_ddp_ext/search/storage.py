@@ -32,7 +32,7 @@ def open_study(options: Options) -> optuna.Study:
             sampler=options.sampler,
             pruner=options.pruner,
             study_name=name,
-            directions=wanted,
+            directions=wanted,  # type: ignore[arg-type]
             load_if_exists=options.load_if_exists,
         )
     except optuna.exceptions.DuplicatedStudyError:

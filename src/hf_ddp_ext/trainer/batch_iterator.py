@@ -144,7 +144,7 @@ class BatchIterator:
             has_tokens=any(isinstance(batch.data, Mapping) and main_input in batch.data for batch in own),
             has_more=has_more,
         )
-        ranks = [BatchSummary(*each) for each in group.all_gather_object("the next batch", list(summary))]
+        ranks = list(map(BatchSummary._make, group.all_gather_object("the next batch", list(summary))))
         turns = max(each.batches for each in ranks)
         self._steps_done += bool(turns)
         self._ran_out = not turns

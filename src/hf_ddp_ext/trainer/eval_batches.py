@@ -18,6 +18,7 @@ from hf_ddp_ext.trainer.batches import BatchMeter, MicroBatch
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.loaders import Loader, Sharing
+from hf_ddp_ext.trainer.random_state import RandomState
 from hf_ddp_ext.trainer.reading import Reader
 from hf_ddp_ext.trainer.strategies import Strategy
 
@@ -78,7 +79,10 @@ class EvalBatches:
         batches, kind = [list(batch) for batch in sampler], type(getattr(sampler, "sampler", None))
         if type(sampler) is not BatchSampler or kind is not SequentialSampler:
             batches = self._group.broadcast_object("the order of the rows", batches)  # it may be random
-            if kind is LengthGroupedSampler:
+            if kind is LengthGroupedSampler and not self._trainer.args.eval_do_concat_batches:
+                # Results that stay in their batches cannot be put back in order.
+                batches = list(BatchSampler(range(len(loader.dataset)), sampler.batch_size, drop_last=False))
+            elif kind is LengthGroupedSampler:
                 self.order = [index for batch in batches for index in batch]
         elif _may_sort_by_length(self._trainer) and (lengths := _lengths(loader.dataset)):
             self.order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
@@ -108,6 +112,9 @@ class EvalBatches:
         reader = Reader(loaders.rebuild(loader, batch_sampler=own), self._group, keeps_examples=self._keeps_examples)
         if reader.is_persistent:
             _kept[loader] = (reader, own)
+            if notes.of(self._trainer).resumed_after_evaluating:  # an unbroken run would draw no seed for them now
+                with RandomState.preserved():
+                    reader.start_workers()
         return reader
 
     @property

@@ -7,7 +7,9 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
@@ -175,7 +177,8 @@ class Evaluation:
 
     def _run(self, predict: PredictionStep, piece: MicroBatch) -> Record:
         trainer, self._piece = self._trainer, piece
-        data = send_to_device(piece.data, trainer.args.device) if loaders.is_prepared(self._loader) else piece.data
+        data: Any = piece.data
+        data = send_to_device(data, trainer.args.device) if loaders.is_prepared(self._loader) else data
         with LossProbe.if_needed(trainer, piece) or nullcontext() as probe:
             loss, logits, labels = predict(data)
         if probe and loss is not None:
@@ -209,7 +212,7 @@ class Evaluation:
             has_more = any(more for _, more in answers)
         for record in arrived:
             if self._by_batch and all(record.outputs[name] is not None for name in ("predictions", "label_ids")):
-                self._unscored.append(Record(**vars(record) | {"outputs": dict(record.outputs)}))
+                self._unscored.append(replace(record, outputs=dict(record.outputs)))
             record.outputs = record.outputs if self._keeps_outputs else {}
         self._all += arrived
 

@@ -23,6 +23,7 @@ class LossProbe(TorchFunctionMode):
         self._notes, self._rows = notes.of(trainer), rows
         # Each scalar is kept, so that its id is not used again.
         self._origins: dict[int, tuple[torch.Tensor, set[str]]] = {}
+        self._is_done = False
 
     @classmethod
     def if_needed(cls, trainer: Trainer, batch: MicroBatch) -> "LossProbe | None":
@@ -34,6 +35,7 @@ class LossProbe(TorchFunctionMode):
     def conclude(self, loss: torch.Tensor) -> None:
         self._notes.loss_is_by_row = self._origin(loss) == {_ROW_MEAN}
         self._origins.clear()
+        self._is_done = True
 
     def _origin(self, value: object) -> set[str]:
         return self._origins[id(value)][1] if id(value) in self._origins else set()
@@ -46,7 +48,7 @@ class LossProbe(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.dim() == 0:
+        if not self._is_done and isinstance(result, torch.Tensor) and result.dim() == 0:
             name = getattr(func, "__name__", "").strip("_")
             inputs = [each for each in args if isinstance(each, torch.Tensor) and each.dim()]
             origin = set().union(*map(self._origin, args))

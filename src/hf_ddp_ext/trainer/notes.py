@@ -24,6 +24,8 @@ class Notes:
     sharded_over: int | None = None
     """The generation of the process group over which the model is sharded, if it is."""
     holds_search_result: bool = False
+    resumed_after_evaluating: bool = False
+    """The training in progress goes on from one of our checkpoints, and had evaluated before it."""
     evaluations: int = 0
     """How many evaluations have gone through Trainer's own loop."""
     stock_step: Callable[..., torch.Tensor] | None = None

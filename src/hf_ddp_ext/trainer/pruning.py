@@ -30,7 +30,9 @@ class MetricPruner(TrainerCallback):
         self._names = [metric, metric.replace("/", "_"), f"eval_{metric}"]
         self._is_training = self._has_found = False
         self._seen: list[str] = []
-        self._first, self._steps_per_epoch, self._unit = 0, None, None
+        self._first = 0
+        self._steps_per_epoch: int | None = None
+        self._unit: int | None = None
 
     def _step(self, step: int) -> int:
         return self._first + comparable_step(step, self._steps_per_epoch, self._unit)

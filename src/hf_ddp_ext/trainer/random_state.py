@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Generator
+from torch import device as Device
 
 
 @dataclass
@@ -23,20 +25,21 @@ class RandomState:
     """The default generator's state, then those of the loader's own generators."""
 
     @classmethod
-    def capture(cls, generators: Sequence["torch.Generator"] = ()) -> "RandomState":
+    def capture(cls, generators: Sequence[Generator] = ()) -> "RandomState":
         numpy = tuple(part.tobytes() if isinstance(part, np.ndarray) else part for part in np.random.get_state())
         states = [generator.get_state().numpy().tobytes() for generator in (torch.default_generator, *generators)]
         return cls(random.getstate(), numpy, states)
 
-    def restore(self, generators: Sequence["torch.Generator"] = ()) -> None:
+    def restore(self, generators: Sequence[Generator] = ()) -> None:
         random.setstate(self.python)
-        np.random.set_state((self.numpy[0], np.frombuffer(self.numpy[1], np.uint32), *self.numpy[2:]))
+        kind, keys, place, has_gauss, gauss = self.numpy
+        np.random.set_state((kind, np.frombuffer(keys, np.uint32), place, has_gauss, gauss))
         for generator, state in zip((torch.default_generator, *generators), self.torch, strict=False):
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     @classmethod
     @contextmanager
-    def preserved(cls, device: "torch.device | None" = None) -> Iterator[None]:
+    def preserved(cls, device: Device | None = None) -> Iterator[None]:
         """Put the state back on leaving, and that of the device's generator too."""
         before, module = cls.capture(), torch.get_device_module(device or "cpu")
         on_device = module.get_rng_state(device) if hasattr(module, "get_rng_state") else None

@@ -114,7 +114,8 @@ class Reader:
         self.batches_per_turn = group.size if dispatched else 1
         """How many batches this rank reads for each that it trains on."""
         self.workers, self._opened_before = 0, False
-        self._own, self._order = loader, None
+        self._own = loader
+        self._order: _Order | None = None
         self._persistent: DataLoader[object] | None = None
         if copied := loaders.private_copy(loader):
             self._own, inner = copied

@@ -57,7 +57,7 @@ class TrainerTrial:
         notes.forget(trainer)
         active.cleanup.callback(trial_trainers.free_model, trainer, self._job.group)
         active.cleanup.enter_context(patcher)
-        active.cleanup.callback(lambda: self._loggers_open and trial_trainers.close_loggers(trainer))
+        active.cleanup.callback(lambda: trial_trainers.close_loggers(trainer) if self._loggers_open else None)
         self._apply(self._draw(), patcher)
         try:
             trainer.train(resume_from_checkpoint=self._earlier_checkpoint(), trial=self._trial)

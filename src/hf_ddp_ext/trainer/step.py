@@ -140,8 +140,7 @@ class _MicroStep:
             patcher.wrap(torch.autograd, "backward", self._backward)
             trainer.current_gradient_accumulation_steps = turns
             inputs = step.on_device(self._batch)
-            self._probing = patcher.enter_context(Patcher())
-            self._probing.enter_context(self._probe or nullcontext())
+            patcher.enter_context(self._probe or nullcontext())
             loss = original(model, inputs, self._num_items(turns))
         step.job.check()  # after an abort, NCCL leaves rubbish in the gradients
         if not self._reached_stock:
@@ -177,7 +176,6 @@ class _MicroStep:
             return
         roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
         step = self._step
-        self._probing.close()
         if self._probe:
             self._probe.conclude(roots[0])
             self._probe = None

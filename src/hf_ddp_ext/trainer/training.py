@@ -85,8 +85,7 @@ class Training:
                 raise _NoRestart(error) from None
             report = job.fail(error, "restart") if out_of_memory.may_restart(error) else job.cause_of(error)
             if report is None or report.verdict != "restart":
-                is_own = report is None or report.rank == job.rank
-                raise _NoRestart(error if is_own else RankFailure.of(report)) from None
+                raise _NoRestart(RankFailure.of(report) if report and report.rank != job.rank else error) from None
         job.group.recover()
         job.group.connect("the restart with a smaller batch")
         if job.group.size > 1 and trainer.optimizer is not None:
@@ -195,6 +194,8 @@ class TrainingLoop:
     def _begin(self, state: TrainerState) -> None:
         trainer = self._trainer
         self._until_begin.close()
+        has_evaluated = any(name.startswith("eval_") for entry in state.log_history for name in entry)
+        self._patcher.set(notes.of(trainer), "resumed_after_evaluating", bool(self._saved) and has_evaluated)
         if self._saved and not trainer.args.restore_callback_states_from_checkpoint:
             callback_state.restore(trainer, self._saved.callbacks)
         if self._batches is not None:

@@ -46,7 +46,7 @@ def of(active: ActiveTrial) -> TrialTrainers:
 def root_of(args: TrainingArguments) -> str:
     """Return the `output_dir` that the user set, although it now names a trainer's folder."""
     active = active_trial.current()
-    return of(active).roots.get(args.output_dir, args.output_dir) if active else args.output_dir  # type: ignore[no-any-return]
+    return of(active).roots.get(args.output_dir, args.output_dir) if active else args.output_dir
 
 
 def enter(trainer: Trainer, anew: bool = False) -> None:

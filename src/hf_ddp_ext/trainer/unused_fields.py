@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
+from typing import Any
 
 from transformers import Seq2SeqTrainingArguments, Trainer
 
@@ -37,20 +38,22 @@ class FieldWatch:
         )
         if not self._drawn:
             return
-        original = type(args).__getattribute__
+        cls: Any = type(args)
+        original = cls.__getattribute__
 
         def noting(owner: object, name: str) -> object:
             if owner is args and (name == "__dict__" or (name in self._drawn and name not in self._read)):
                 self._note(name, inspect.currentframe().f_back)  # type: ignore[union-attr]
             return original(owner, name)
 
-        patcher.callback(_restore, type(args), vars(type(args)).get("__getattribute__"))
-        type(args).__getattribute__ = noting
+        patcher.callback(_restore, cls, vars(cls).get("__getattribute__"))
+        cls.__getattribute__ = noting
 
     def _note(self, name: str, frame: FrameType | None) -> None:
         is_direct = name != "__dict__"
         while frame and (_module(frame) in _COPYING or frame.f_code.co_name in _COPYING_FUNCTIONS or _is_inner(frame)):
-            frame, is_direct = frame.f_back, is_direct and _is_inner(frame)
+            is_direct &= _is_inner(frame)
+            frame = frame.f_back
         if is_direct and frame and not _module(frame).startswith("hf_ddp_ext.trainer.settings"):
             self._read.add(name)
         elif frame and not _module(frame).startswith(_LOGGING):

@@ -61,7 +61,8 @@ def dataset_of(loader: Loader) -> Loader:
 def prepare(original: Callable[..., Loader], loader: Loader, *args: object, **kwargs: object) -> Loader:
     """With dispatch_batches=False, accelerate swaps a datasets stream for a shard of it and keeps no trace."""
     prepared = original(loader, *args, **kwargs)
-    vars(prepared).setdefault(_GIVEN, dataset_of(loader))
+    if not hasattr(prepared, _GIVEN):
+        setattr(prepared, _GIVEN, dataset_of(loader))
     return prepared
 
 

@@ -1,0 +1,95 @@
+"""TRL's trainers and Sentence Transformers, with the callback and without, and searches over TRL's own fields."""
+
+import datasets
+import optuna
+import pytest
+
+import lab
+import toys
+from hf_ddp_ext import DDPArgumentsMixin, DDPCallback, optimize
+from test_ecosystem import text
+from test_examples import save_tiny
+from toys import SGD, close_to, weights
+
+SETTINGS = toys.DEFAULTS | SGD | {"use_cpu": True, "bf16": False, "max_steps": 3, "per_device_train_batch_size": 2}
+
+
+def rows(kind, count):
+    def row(n):
+        good, bad = f" {text(n + 1)}", f" {text(n + 3)}"
+        return {
+            "SFT": {"text": f"{text(n)} {text(n + 2)}"},
+            "KTO": {"prompt": text(n), "completion": good, "label": n % 3 > 0},
+            "SentenceTransformer": {"anchor": text(n), "positive": good},
+        }.get(kind, {"prompt": text(n), "chosen": good, "rejected": bad})
+
+    return datasets.Dataset.from_list([row(n) for n in range(count)])
+
+
+def build(kind, folder, stock=False, eval_rows=8, **changes):
+    import sentence_transformers as st
+    import transformers
+    import trl
+
+    base = st.SentenceTransformerTrainingArguments if kind == "SentenceTransformer" else getattr(trl, f"{kind}Config")
+    config = (base if stock else type("Config", (DDPArgumentsMixin, base), {}))(**SETTINGS | changes)
+    given = {"train_dataset": rows(kind, 36), "eval_dataset": rows(kind, eval_rows)}
+    given |= {"args": config, "callbacks": [] if stock else [DDPCallback()]}
+    transformers.set_seed(0)
+    if kind == "SentenceTransformer":
+        model = st.SentenceTransformer(folder, device="cpu")
+        return st.SentenceTransformerTrainer(model, loss=st.losses.MultipleNegativesRankingLoss(model), **given)
+    return getattr(trl, f"{kind}Trainer")(folder, **given)
+
+
+@pytest.fixture
+def folder(ranks):
+    lab.need_modules("trl", "sentence_transformers")
+    return save_tiny(toys.language_model(), ranks.folder / "tiny")
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "Reward", "SentenceTransformer"])
+def test_it_trains_as_in_stock_and_evaluates_any_number_of_rows(ranks, folder, kind):
+    def body(rank):
+        results = []
+        for stock in (True, False):
+            for accumulation in (1, 2):
+                settings = {"gradient_accumulation_steps": accumulation, "per_device_eval_batch_size": 2}
+                trainer = build(kind, folder, stock, **settings | toys.EVALUATING)
+                trainer.train()
+                results.append(weights(trainer.model))
+        odd = build(kind, folder, eval_rows=7 + (kind == "KTO"), per_device_eval_batch_size=2 + 2 * (kind == "KTO"))
+        return results, odd.evaluate()["eval_loss"]
+
+    (stock_1, stock_2, ours_1, ours_2), loss = ranks.agreed(body, 3, deadline=300)
+    assert ours_1 == close_to(stock_1) and ours_2 == close_to(stock_2) and ours_1 != close_to(ours_2)
+    if kind != "KTO":  # its loss is taken against a mean over all ranks' rows
+        alone = lambda rank: build(kind, folder, eval_rows=7, per_device_eval_batch_size=2).evaluate()["eval_loss"]  # noqa: E731
+        assert loss == close_to(ranks.agreed(alone, 1, deadline=300))
+
+
+@pytest.mark.parametrize(
+    ("kind", "grid"),
+    [("DPO", {"beta": [0.1, 0.5], "loss_type": ["sigmoid", "ipo"]}), ("SFT", {"max_length": [3, 5, 9]})],
+)
+def test_a_search_over_fields_that_the_constructor_reads(ranks, folder, kind, grid):
+    def score(values):
+        trainer = build(kind, folder, **values | ({"loss_type": [values["loss_type"]]} if kind == "DPO" else {}))
+        trainer.train()
+        return trainer.evaluate()["eval_loss"]
+
+    def body(rank):
+        def objective(trial):
+            return score({name: trial.suggest_categorical(name, values) for name, values in grid.items()})
+
+        for size in (1, 2):
+            study = optimize(objective, sampler=optuna.samplers.GridSampler(grid), ranks_per_trial=size)
+            assert len({round(trial.value, 4) for trial in study.trials}) == len(study.trials) > 2
+            assert score(study.best_params) == close_to(study.best_value)
+        trainer = build(kind, folder)
+        trainer.model_init = lambda: build(kind, folder).model
+        name = next(iter(grid))
+        with pytest.raises(ValueError, match=rf"'{name}'.*hf_ddp_ext\.optimize"):
+            trainer.hyperparameter_search(lambda trial: {name: trial.suggest_categorical(name, grid[name])}, n_trials=2)
+
+    ranks.run(body, deadline=300)

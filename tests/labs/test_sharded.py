@@ -1,0 +1,166 @@
+"""Real FSDP2 and real DeepSpeed, over gloo and on GPUs over NCCL."""
+
+import gc
+import json
+import os
+import signal
+import weakref
+
+import optuna
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import lab
+import sharding
+import toys
+from hf_ddp_ext import PruningCallback, optimize
+from toys import KEEPING_BEST, SGD, close_to, collate, sentences
+
+HELD_OUT = sentences(7, 500, "tokens")
+
+
+@pytest.fixture(autouse=True, params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def backend(request, ranks, strategy):
+    lab.need_modules("peft", *["deepspeed"] * strategy.startswith("zero"))
+    ranks.use(request.param)
+
+
+def each(*strategies):
+    return pytest.mark.parametrize("strategy", strategies or sharding.STRATEGIES)
+
+
+def model(lora=False):
+    import peft
+
+    base = toys.language_model()
+    return peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])) if lora else base
+
+
+def build(strategy, given, **changes):
+    defaults = {"train": sentences(48, 0, "tokens"), "evaluation": HELD_OUT, "label_names": ["labels"]}
+    return toys.trainer(given, **defaults | sharding.settings(strategy) | changes)
+
+
+def loss_of(trained):
+    return trained(**collate(HELD_OUT)).loss.item()
+
+
+@each()
+@pytest.mark.parametrize("lora", [False, True])
+def test_uneven_and_unlabelled_shards_match_one_process(ranks, strategy, lora):
+    masked = [row | {"labels": [-100] * len(row["labels"])} for row in sentences(2, 90, "tokens")]
+    shards = [masked + sentences(3, 50, "tokens"), sentences(11, 0, "tokens"), []]
+
+    def body(rank):
+        settings = SGD | {"max_steps": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        trained = build(strategy, model(lora), train=toys.Stream(shards[rank]), ddp_presharded_data=True, **settings)
+        trained.train()
+        output = trained.predict(HELD_OUT)
+        return output.metrics["test_loss"], len(output.label_ids)
+
+    toys.reference(expected := model(lora), toys.global_batches(shards, 4))
+    assert ranks.agreed(body, 3) == (close_to(loss_of(expected), 1e-4), 7)
+
+
+@each("fsdp2", "fsdp2 in parts", "zero1", "zero2", "zero3")
+@pytest.mark.parametrize(("count", "size", "lora"), [(2, 2, True), (4, 2, False)])
+def test_a_search_survives_failures_and_saves_the_best_model_whole(ranks, strategy, count, size, lora):
+    def body(rank):
+        trials, alive = [], []
+
+        def model_init(trial):
+            gc.collect()
+            assert not any(each() for each in alive[1:]), "an earlier trial's model is still in memory"
+            trials.append(trial and trial.number)
+            alive.append(weakref.ref(built := model(lora)))
+            return built
+
+        def fail(state, control):
+            if trainer.args.process_index == 1 and state.global_step == 1 and trials[-1] in (1, 2):
+                raise [KeyError, optuna.TrialPruned][trials[-1] - 1]
+
+        settings = KEEPING_BEST | SGD | {"max_steps": 4, "per_device_train_batch_size": 8 // count}
+        trainer = build(strategy, model_init, callbacks=[toys.On(step_begin=fail)], **settings)
+        space = lambda trial: {"learning_rate": 0.05 if trial.number == 3 else 1e-4}  # noqa: E731
+        best = trainer.hyperparameter_search(space, n_trials=4, catch=KeyError, ranks_per_trial=size)
+        trainer.save_model("best")
+        return toys.states(trainer), best.run_id, best.objective, trainer.evaluate()["eval_loss"]
+
+    def alone(rank):
+        trained = build("ddp", model(lora), **KEEPING_BEST | SGD | {"max_steps": 4, "per_device_train_batch_size": 8})
+        trained.args.output_dir = "alone"
+        trained.train()
+        return trained.evaluate()["eval_loss"]
+
+    states, best, score, after = ranks.agreed(body, count, deadline=200)
+    assert (states, best) == (["COMPLETE", "FAIL", "PRUNED", "COMPLETE"], "3")
+    if lora:
+        import peft
+
+        saved = peft.PeftModel.from_pretrained(model(), ranks.folder / "best")
+    else:
+        (saved := model()).load_state_dict(load_file(ranks.folder / "best/model.safetensors"))
+    assert [score, after, loss_of(saved)] == close_to([ranks.agreed(alone, 1)] * 3, 1e-4)
+
+
+@each("fsdp2", "zero3")
+def test_optimize_builds_sharded_trainers_side_by_side(ranks, strategy):
+    def body(rank, strategy, batch, size):
+        def objective(trial):
+            settings = SGD | toys.EVALUATING | {"max_steps": 2, "per_device_train_batch_size": batch}
+            callbacks = [PruningCallback(trial, "eval_loss")]
+            trained = build(strategy, model(), callbacks=callbacks, learning_rate=0.02 * (1 + trial.number), **settings)
+            trained.train()
+            return trained.evaluate()["eval_loss"]
+
+        return [trial.value for trial in optimize(objective, 3, ranks_per_trial=size).trials]
+
+    expected = ranks.agreed(lambda rank: body(rank, "ddp", 8, 1), 1)
+    assert ranks.agreed(lambda rank: body(rank, strategy, 2, 2), 4, deadline=200) == close_to(expected, 1e-4)
+
+
+@each()
+def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(ranks, strategy):
+    def body(rank, stops, resume):
+        preempt = toys.at_step(3, lambda: stops and rank == 1 and os.kill(os.getpid(), signal.SIGTERM))
+        trained = build(strategy, model(), callbacks=[preempt], optim="adamw_torch", learning_rate=0.01)
+        trained.train(resume)
+        return trained.evaluate()["eval_loss"]
+
+    assert ranks.launch(lambda rank: body(rank, True, None)).codes == [143, 143]
+    assert ranks.agreed(lambda rank: body(rank, False, True)) == close_to(
+        ranks.agreed(lambda rank: body(rank, False, None)), 1e-6
+    )
+
+
+@each("fsdp2", "zero3")
+def test_save_model_on_rank_0_alone_is_named(ranks, strategy):
+    def body(rank):
+        trained = build(strategy, model(), max_steps=1)
+        trained.train()
+        if rank == 0:
+            trained.save_model()
+        trained.evaluate()
+
+    assert all(ranks.launch(body).codes)
+    assert (
+        "save_model() on all ranks" in json.loads((ranks.folder / "out/hf_ddp_ext_report.json").read_text())["remedy"]
+    )
+
+
+@each("fsdp2", "zero3")
+def test_peers_raise_the_failing_ranks_error_and_a_broken_model_is_refused(ranks, strategy):
+    def body(rank):
+        def fail(module, inputs):
+            if rank == 1 and trained.state.global_step == 1:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        (built := model()).model.layers[1].register_forward_pre_hook(fail)
+        trained = build(strategy, built)
+        with pytest.raises(torch.OutOfMemoryError, match="Rank 1"):
+            trained.train()
+        with pytest.raises(RuntimeError, match="Build a new trainer"):
+            trained.evaluate()
+
+    ranks.run(body)
