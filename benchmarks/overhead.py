@@ -2,6 +2,7 @@
 
 python benchmarks/overhead.py step BANKING77_FOLDER
 python benchmarks/overhead.py predict MTS_DIALOG_VALIDATION_CSV
+python benchmarks/overhead.py logits MTS_DIALOG_VALIDATION_CSV
 """
 
 import argparse
@@ -55,9 +56,25 @@ def predict(ours: bool, data: Path, folder: Path) -> float:
     return time.perf_counter() - began
 
 
+def logits(ours: bool, data: Path, folder: Path) -> float:
+    """The seconds that distilgpt2 takes to predict 64 texts of 64 tokens, whose logits fill 0.8 GiB."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    ids = tokenizer(" ".join(row["dialogue"] for row in shared.read_csv(data)), verbose=False)["input_ids"]
+    rows = [{"input_ids": ids[start : start + 64]} for start in range(0, 64 * 64, 64)]
+    trainer = transformers.Trainer(
+        transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"),
+        **shared.setup(ours, output_dir=str(folder), per_device_eval_batch_size=4),
+    )
+    began = time.perf_counter()
+    trainer.predict(rows)
+    return time.perf_counter() - began
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["step", "predict"])
+    parser.add_argument("what", choices=["step", "predict", "logits"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--work-in", type=Path, help=argparse.SUPPRESS)

@@ -1,6 +1,7 @@
 """Costs that must not grow, and how long a failure takes to reach the other ranks.
 
 python benchmarks/scaling.py trials    our cost for each trial, at 100 and at 1,000 trials
+python benchmarks/scaling.py optimize  the cost of an empty objective, and what 200 trials with a trainer each leave
 python benchmarks/scaling.py store     store traffic for each rank, with 16 and with 256 light clients
 python benchmarks/scaling.py failure   seconds from an exception on one rank until the others are free
 python benchmarks/scaling.py reader BANKING77_TRAIN_CSV
@@ -17,11 +18,13 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+import psutil
 import torch
 
 PROJECT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(PROJECT / "tests"), str(PROJECT / "examples")]
 
+import hf_ddp_ext  # noqa: E402
 import toys  # noqa: E402
 from harness import Ranks  # noqa: E402
 
@@ -50,6 +53,31 @@ def trials(ranks: Ranks) -> None:
 
     early, late = (1000 * statistics.median(each) for each in ranks.run(body, deadline=900)[0].values())
     print(f"A trial of two steps: {early:.1f} ms at 100 trials, {late:.1f} ms at 1,000; ratio {late / early:.2f}")
+
+
+def optimize(ranks: Ranks) -> None:
+    def body(rank: int) -> str:
+        starts: list[float] = []
+        usage: list[tuple[int, int, int]] = []
+        hf_ddp_ext.optimize(lambda trial: starts.append(time.perf_counter()) or 0.0, 1000, storage="study.log")
+        seconds = [after - before for before, after in pairwise(starts)]
+
+        def train(trial: optuna.Trial) -> float:
+            process = psutil.Process()
+            usage.append((process.memory_info().rss >> 20, process.num_threads(), process.num_fds()))
+            trainer = toys.trainer(
+                toys.Regressor(2000), max_steps=2, learning_rate=trial.suggest_float("rate", 0, 1e-3)
+            )
+            return float(trainer.train().training_loss)
+
+        hf_ddp_ext.optimize(train, 200, sampler=optuna.samplers.RandomSampler(0))
+        return (
+            f"An empty objective: {1000 * statistics.mean(seconds[50:150]):.1f} ms at 100 trials, "
+            f"{1000 * statistics.mean(seconds[-100:]):.1f} ms at 1,000\n"
+            f"MiB, threads and descriptors with a trainer in each trial: {usage[20]} at trial 20, {usage[-1]} at 200"
+        )
+
+    print(ranks.run(body, deadline=600)[0])
 
 
 def store(ranks: Ranks) -> None:
@@ -157,7 +185,7 @@ def reader(ranks: Ranks) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (trials, store, failure, reader)}
+    benchmarks = {each.__name__: each for each in (trials, optimize, store, failure, reader)}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         raise SystemExit(__doc__)
     with tempfile.TemporaryDirectory() as folder:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import toys
-from hf_ddp_ext.environments import sagemaker
+from hf_ddp_ext.environments import network, sagemaker
 from hf_ddp_ext.environments.detect import detect
 from hf_ddp_ext.environments.placement import SetupError
 
@@ -85,3 +85,19 @@ def test_the_failure_file_has_cause_and_remedy_in_what_sagemaker_shows(ranks):
     ranks.launch(body, env={"SM_HOSTS": '["algo-1"]', "SM_OUTPUT_DIR": str(ranks.folder)})
     shown = (ranks.folder / "failure").read_text()[:1024]
     assert shown.startswith("Rank 1") and "MemoryError" in shown and "What to try: Lower" in shown
+
+
+def test_efa_is_used_where_the_host_has_one(tmp_path):
+    assert sagemaker.efa_variables(tmp_path) == {}
+    (tmp_path / "rdmap0/device").mkdir(parents=True)
+    (tmp_path / "efa").mkdir()
+    (tmp_path / "rdmap0/device/driver").symlink_to(tmp_path / "efa")
+    assert sagemaker.efa_variables(tmp_path)["FI_PROVIDER"] == "efa"
+
+
+def test_an_interface_in_nccls_own_file_is_not_overridden(tmp_path, monkeypatch):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("NCCL_CONF_FILE", str(path := tmp_path / "nccl.conf"))
+    for text, expected in (("NCCL_DEBUG=INFO\n", False), ("NCCL_DEBUG=INFO\nNCCL_SOCKET_IFNAME=eth1\n", True)):
+        path.write_text(text)
+        assert network.nccl_has_an_interface() == expected

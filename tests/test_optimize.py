@@ -79,7 +79,7 @@ def test_the_objective_may_catch_what_a_trainer_raises_on_one_rank(ranks, each_b
 def test_pruning_counts_epochs_alike_and_goes_on_across_trainers(ranks):
     def body(rank):
         def objective(trial):
-            size, rate = [(4, 0.1), (2, 0), (8, 0.5)][trial.number]
+            size, rate = [(8, 0.1), (2, 0), (4, 0.1)][trial.number]
             for _ in range(2):
                 settings = {"max_steps": -1, "num_train_epochs": 2, "eval_strategy": "epoch", "eval_on_start": True}
                 settings |= SGD | {"per_device_train_batch_size": size, "learning_rate": rate}
@@ -90,7 +90,7 @@ def test_pruning_counts_epochs_alike_and_goes_on_across_trainers(ranks):
         study = optimize(objective, 3, pruner=pruners.MedianPruner(1))
         return names(study), [sorted(trial.intermediate_values) for trial in study.trials]
 
-    assert ranks.agreed(body) == (["COMPLETE", "PRUNED", "COMPLETE"], [[4, 8, 12, 16], [4], [4, 8, 12, 16]])
+    assert ranks.agreed(body) == (["COMPLETE", "PRUNED", "COMPLETE"], [[2, 4, 6, 8], [2], [2, 4, 6, 8]])
 
 
 def test_a_metric_that_is_never_logged_is_named_whatever_is_caught(ranks):

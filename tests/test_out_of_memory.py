@@ -54,7 +54,7 @@ def test_splitting_batch_norm_is_warned_about(ranks):
         return weights(model), [buffer.tolist() for buffer in model.buffers()]
 
     ranks.agreed(body)
-    assert ranks.output.count("BatchNorm") == 1
+    assert ranks.output.count("BatchNorm") == 1 and "starts again" not in ranks.output
 
 
 @pytest.mark.parametrize(

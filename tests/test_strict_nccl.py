@@ -129,10 +129,11 @@ def test_a_collective_outside_any_call_ends_in_a_report_at_ddp_timeout(strict):
 
 
 class DeviceReads(TorchFunctionMode):
-    """Counts reads of what would be on the GPU: all that comes from the model, or has been moved with `to`."""
+    """Counts reads of what would be on the GPU: all that comes from the model, or was sent to the trainer's device."""
 
-    def __init__(self, model):
+    def __init__(self, model, device):
         super().__init__()
+        self.device = device
         self.on_device = {id(each): each for each in (*model.parameters(), *model.buffers())}
         self.reads = self.moves_to_host = 0
 
@@ -142,7 +143,7 @@ class DeviceReads(TorchFunctionMode):
         from_device = any(id(each) in self.on_device for each in given)
         self.reads += from_device and name in ("item", "tolist", "__bool__", "__int__", "__float__", "numpy", "cpu")
         self.moves_to_host += from_device and name in ("numpy", "cpu")
-        if name != "cpu" and (from_device or any(isinstance(each, torch.device) for each in given)):
+        if name != "cpu" and (from_device or any(each is self.device for each in given)):
             self.on_device |= {
                 id(each): each for each in torch.utils._pytree.tree_leaves(result) if torch.is_tensor(each)
             }
@@ -152,12 +153,13 @@ class DeviceReads(TorchFunctionMode):
 @pytest.mark.parametrize("labels", ["tokens", None])
 def test_a_healthy_step_reads_the_device_no_more_often_than_stocks(strict, labels):
     def body(rank, stock):
-        toys.arguments()  # starts the group
+        toys.arguments()  # starts the group, for stock too
         model = toys.language_model() if labels else toys.Regressor(norm=True)
-        counter, counts = DeviceReads(model), []
+        counts = []
         spy = toys.On(step_begin=lambda *_: counts.append((counter.reads, counter.moves_to_host)))
         rows = toys.sentences(96, 0, labels) if labels else toys.points(96)
         trainer = toys.trainer(model, stock=stock, callbacks=[spy], train=rows, gradient_accumulation_steps=2)
+        counter = DeviceReads(model, trainer.args.device)
         with counter:
             trainer.train()
         return [late - early for early, late in zip(counts[1], counts[5], strict=True)]

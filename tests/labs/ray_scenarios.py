@@ -17,6 +17,7 @@ from ray.cluster_utils import Cluster
 from ray.train import Checkpoint, RunConfig, ScalingConfig, UserCallback
 from ray.train.torch import TorchTrainer
 
+import hf_ddp_ext
 import hf_ddp_ext.ray as ours
 import test_docs
 import toys
@@ -154,6 +155,8 @@ def search_and_a_kill(cluster):
         toys.searcher(output_dir=str(HERE / "out")).hyperparameter_search(
             toys.rate_space, n_trials=4, ranks_per_trial=1
         )
+        study = hf_ddp_ext.optimize(lambda trial: toys.trainer(output_dir=str(HERE / "out")).train().training_loss, 2)
+        assert [trial.state.name for trial in study.trials] == ["COMPLETE"] * 2
         return best, states
 
     result = ours.run(search, 2, False, max_failures=1, run_config=config())

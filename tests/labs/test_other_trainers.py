@@ -93,3 +93,14 @@ def test_a_search_over_fields_that_the_constructor_reads(ranks, folder, kind, gr
             trainer.hyperparameter_search(lambda trial: {name: trial.suggest_categorical(name, grid[name])}, n_trials=2)
 
     ranks.run(body, deadline=300)
+
+
+def test_the_dpo_example(ranks, folder):
+    def body(rank):
+        from hpo import run_dpo
+
+        study = run_dpo.main([f"--model_name_or_path={folder}", "--n_trials=3", "--ranks_per_trial=1"])
+        return len(study.trials), study.best_trial.user_attrs["adapter"]
+
+    count, adapter = ranks.agreed(body, deadline=300)
+    assert count == 3 and (ranks.folder / adapter / "adapter_model.safetensors").is_file()

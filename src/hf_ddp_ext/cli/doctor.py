@@ -25,7 +25,8 @@ _TEST_LIMIT_S = 60
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Report on this host. Given the same node flags on each host, also test the network."
-    parser.epilog = "Exit codes: 0 all is well, 1 a problem on this host, 2 wrong usage, 3 the network test failed, 4 the self-test failed."
+    parser.epilog = "Exit codes: 0 all is well, 1 a problem on this host, 2 wrong usage, 3 the network test failed, "
+    parser.epilog += "4 the self-test failed."
     for flag, kind, default, text in (
         ("nnodes", int, 1, "hosts in the job"),
         ("node-rank", int, 0, "this host's number, from 0"),

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.distributed.rendezvous import DEFAULT_TIMEOUT_S, TIMEOUT_VARIABLE, Rendezvous
 from hf_ddp_ext.environments import backend as backends
-from hf_ddp_ext.environments import detect, mpi, network, slurm, torchrun
+from hf_ddp_ext.environments import detect, mpi, network, sagemaker, slurm, torchrun
 from hf_ddp_ext.environments.placement import Placement, SetupError
 from hf_ddp_ext.log import logger
 
@@ -102,6 +102,8 @@ def start_group(
         backend = "cuda:nccl,cpu:gloo"  # offloading and full state dicts send CPU tensors
     if on_gpus:
         torch.cuda.set_device(local_ranks[place.rank] % torch.cuda.device_count())
+    if "nccl" in backend and sagemaker.container(os.environ):
+        os.environ.update({name: value for name, value in sagemaker.efa_variables().items() if name not in os.environ})
     if "nccl" in backend:
         timeout += 30  # NCCL's watchdog ends the process without a cause, so ours must come first
     # Gloo's own limit for connecting is about five times `timeout`.

@@ -7,6 +7,8 @@ from hf_ddp_ext.environments.placement import SetupError
 
 @dataclass(frozen=True)
 class Hardware:
+    """What the choice of a backend depends on."""
+
     platform: str
     """As in sys.platform."""
     accelerator: str | None

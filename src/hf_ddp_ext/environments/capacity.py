@@ -10,6 +10,8 @@ _NO_LIMIT = 1_000_000
 
 @dataclass
 class Node:
+    """A node of a cluster, or a kind of node, with its resources."""
+
     name: str
     resources: Mapping[str, float]
     count: int = 1

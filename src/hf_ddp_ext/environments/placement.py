@@ -12,6 +12,8 @@ class SetupError(ValueError):
 
 @dataclass(frozen=True)
 class Placement:
+    """One process's rank in its job, and where the job's master is."""
+
     launcher: str
     rank: int
     size: int

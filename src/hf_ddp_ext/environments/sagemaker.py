@@ -13,6 +13,8 @@ _PORT = 7777
 
 @dataclass(frozen=True)
 class Container:
+    """What SageMaker tells a training container about its job."""
+
     hosts: list[str]
     current_host: str
     master: str
@@ -49,6 +51,12 @@ def container(env: Env) -> Container | None:
         failure_file=Path(env.get("SM_OUTPUT_DIR", base / "output")) / "failure",
         smddp=bool(framework.get("sagemaker_distributed_dataparallel_enabled")),
     )
+
+
+def efa_variables(devices: Path = Path("/sys/class/infiniband")) -> dict[str, str]:
+    """Return what NCCL needs to use an Elastic Fabric Adapter. The toolkit sets it only for its own launchers."""
+    has_efa = any(driver.resolve().name == "efa" for driver in devices.glob("*/device/driver"))
+    return {"FI_PROVIDER": "efa", "RDMAV_FORK_SAFE": "1"} if has_efa else {}
 
 
 def detect(env: Env) -> Placement | None:

@@ -163,7 +163,8 @@ class EvalBatches:
             for size in sorted(set(sizes) - {0}, reverse=True):
                 holders = [rank for rank, each in enumerate(sizes) if each == size]
                 borrowed = reading.borrow(group, own, holders[0])
-                real_rows = size * len(holders) if sizes_matter and holders[-1] < len(holders) else None
+                comes_first = len(holders) in (1, holders[-1] + 1)  # the real rows, or else a copy of them
+                real_rows = size * len(holders) if sizes_matter and comes_first else None
                 yield Turn(own, place, real_rows) if group.rank in holders else Turn(borrowed, None, real_rows)
 
 

@@ -164,7 +164,8 @@ class Evaluation:
 
         def attempt(limit: int | None, is_repeat: bool) -> list[Record]:
             pieces = self._meter.split(batch, limit, self._batches.reader.collate)
-            return [self._run(lambda data: original(model, data, *args, **kw), piece) for piece in pieces]
+            with self._splitter.guard(len(pieces) > 1):
+                return [self._run(lambda data: original(model, data, *args, **kw), piece) for piece in pieces]
 
         before = self._group.collectives_started()
         records = self._splitter.run(batch, attempt)

@@ -45,8 +45,7 @@ class Splitter:
         while True:
             size, before = min(batch.rows, limit or batch.rows), self._job.group.collectives_started()
             try:
-                with self._guard(is_repeat):
-                    result = attempt(limit, is_repeat)
+                result = attempt(limit, is_repeat)
             except compat.CollectiveRefused:
                 self._notes.runs_collectives = True
                 error = torch.OutOfMemoryError("The whole batch did not fit.")
@@ -65,9 +64,9 @@ class Splitter:
             limit, is_repeat = (size + 1) // 2, True
             self._announce(limit)
 
-    def _guard(self, is_repeat: bool) -> AbstractContextManager[None]:
+    def guard(self, is_piece: bool) -> AbstractContextManager[None]:
         """A piece's collective would meet the other ranks' whole batches, so it must not leave this rank."""
-        unknown = is_repeat and self._notes.runs_collectives is None and self._job.group.size > 1
+        unknown = is_piece and self._notes.runs_collectives is None and self._job.group.size > 1
         return compat.refusing_collectives() if unknown else nullcontext()
 
     def _refusal(self, batch: MicroBatch, size: int, collectives_before: int) -> str | None:

@@ -99,7 +99,8 @@ class Step:
                 ends_step = is_last and number == index and piece is pieces[-1]
                 # If pieces may be needed, nothing is sent during backward, so that a rank can start again by itself.
                 what = Pass(ends_step, plan.is_even and not self._may_repeat, bool(piece.labels or not plan.labels))
-                part = _MicroStep(self, piece, what).run(original, model)
+                with self._splitter.guard(piece is not pieces[-1]):
+                    part = _MicroStep(self, piece, what).run(original, model)
                 loss = loss + part if number == index and what.has_weight else loss
         return loss
 
