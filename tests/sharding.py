@@ -12,7 +12,7 @@ def settings(strategy):
     if strategy.startswith("fsdp2"):
         if not os.environ.get("TEST_ON_GPU"):
             _allow_fsdp_on_the_cpu()
-        config = {"version": 2, "auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 20}
+        config = {"version": 2}
         return {
             "fsdp": True,
             "fsdp_config": config | {"state_dict_type": "SHARDED_STATE_DICT"} if "parts" in strategy else config,

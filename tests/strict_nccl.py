@@ -21,6 +21,8 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
+from hf_ddp_ext.distributed import compat
+
 NAME = "strictnccl"
 MISMATCH_EXIT_CODE, WATCHDOG_EXIT_CODE = 70, 71
 
@@ -28,6 +30,7 @@ MISMATCH_EXIT_CODE, WATCHDOG_EXIT_CODE = 70, 71
 def install():
     """From now on, a process group that would use gloo uses this backend."""
     dist.Backend.register_backend(NAME, StrictNCCL, devices=["cpu"])
+    compat.let_nccl_be_aborted()  # as the package does when it chooses NCCL itself
     stock = dist.init_process_group
     dist.init_process_group = lambda backend, **options: stock(NAME, **options)
 

@@ -275,3 +275,16 @@ def test_a_storage_file_that_vanishes_is_named(ranks):
             optimize(objective, 3, storage="study.log", catch=Exception)
 
     ranks.run(body)
+
+
+def test_all_ranks_name_the_same_best_trial_in_a_tie(ranks):
+    def objective(trial):
+        time.sleep(1.0 if trial.number == 0 else 0)
+        return 1.0
+
+    def body(rank):
+        study = optimize(objective, 2, ranks_per_trial=1)
+        first, second = study.trials
+        return second.datetime_complete < first.datetime_complete, study.best_trial.number
+
+    assert ranks.agreed(body) == (True, 1)

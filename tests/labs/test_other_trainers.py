@@ -30,6 +30,7 @@ def build(kind, folder, stock=False, eval_rows=8, **changes):
     import sentence_transformers as st
     import transformers
     import trl
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     base = st.SentenceTransformerTrainingArguments if kind == "SentenceTransformer" else getattr(trl, f"{kind}Config")
     config = (base if stock else type("Config", (DDPArgumentsMixin, base), {}))(**SETTINGS | changes)
@@ -38,7 +39,7 @@ def build(kind, folder, stock=False, eval_rows=8, **changes):
     transformers.set_seed(0)
     if kind == "SentenceTransformer":
         model = st.SentenceTransformer(folder, device="cpu")
-        return st.SentenceTransformerTrainer(model, loss=st.losses.MultipleNegativesRankingLoss(model), **given)
+        return st.SentenceTransformerTrainer(model, loss=MultipleNegativesRankingLoss(model), **given)
     return getattr(trl, f"{kind}Trainer")(folder, **given)
 
 

@@ -88,7 +88,8 @@ def test_a_search_survives_failures_and_saves_the_best_model_whole(ranks, strate
         return toys.states(trainer), best.run_id, best.objective, trainer.evaluate()["eval_loss"]
 
     def alone(rank):
-        trained = build("ddp", model(lora), **KEEPING_BEST | SGD | {"max_steps": 4, "per_device_train_batch_size": 8})
+        settings = KEEPING_BEST | SGD | {"max_steps": 4, "per_device_train_batch_size": 8}
+        trained = build("ddp", lambda: model(lora), **settings)
         trained.args.output_dir = "alone"
         trained.train()
         return trained.evaluate()["eval_loss"]
@@ -162,5 +163,18 @@ def test_peers_raise_the_failing_ranks_error_and_a_broken_model_is_refused(ranks
             trained.train()
         with pytest.raises(RuntimeError, match="Build a new trainer"):
             trained.evaluate()
+
+    ranks.run(body)
+
+
+@each("zero2")
+def test_the_private_parts_that_we_use_are_there(ranks, strategy):
+    def body(rank):
+        from deepspeed.utils import groups
+
+        (trained := build(strategy, model(), max_steps=1)).train()
+        assert groups._WORLD_GROUP.size() == 2
+        assert trained.accelerator._optimizers == [trained.optimizer]
+        assert trained.accelerator.state.deepspeed_plugin.hf_ds_config.mismatches == []
 
     ranks.run(body)

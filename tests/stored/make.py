@@ -1,6 +1,7 @@
 """The jobs whose files are kept in this folder, to show that what an earlier release stored still opens.
 
-`format-1.tar.gz` holds what `python tests/stored/make.py` wrote with the package at commit 794a2f8.
+`format-1.tar.gz` holds what `python tests/stored/make.py` wrote with the package at commit 794a2f8. The script
+refuses to overwrite it.
 """
 
 import json
@@ -59,7 +60,7 @@ def main():
             expected[kind] = Ranks(unbroken).agreed(lambda rank, kind=kind: train(rank, kind))
             Ranks(folder).launch(lambda rank, kind=kind: train(rank, kind, signal.SIGTERM))
         Path(folder, "expected.json").write_text(json.dumps(expected))
-        with tarfile.open(Path(__file__).with_name("format-1.tar.gz"), "w:gz") as archive:
+        with tarfile.open(Path(__file__).with_name("format-1.tar.gz"), "x:gz") as archive:
             for name in ("expected.json", "study.log", "out/run-0", "out/run-1", "own", "split"):
                 archive.add(
                     Path(folder, name), name, filter=lambda each: None if "training_args" in each.name else each

@@ -34,11 +34,12 @@ class Stall:
 def infer_waits(statuses: Sequence[Status]) -> None:
     """Mark the ranks that wait where no stack shows it, as in DDP's reducer or behind a queued NCCL collective.
 
-    A quiet rank is taken to wait if some other rank has started fewer collectives. That is a guess, so it can start
-    the hang timeout but never proves a deadlock.
+    A quiet rank is taken to wait if some other rank has started fewer collectives, or fell silent at an earlier
+    point. That is a guess, so it can start the hang timeout but never proves a deadlock.
     """
     for each in statuses:
         behind = any(other.last_op == each.last_op and other.collectives < each.collectives for other in statuses)
+        behind |= any(other.silent > SILENT_AFTER_S and other.last_op < each.last_op for other in statuses)
         if behind and each.call and not each.op and each.quiet >= 1:
             each.foreign = each.foreign or _SOME_COLLECTIVE
 

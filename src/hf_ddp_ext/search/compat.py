@@ -4,6 +4,7 @@ import pickle
 import sqlite3
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,8 @@ class StudyCopy:
     directions: list[StudyDirection]
     trials: list[FrozenTrial]
     user_attrs: dict[str, object]
+    best: int | None
+    """The best trial's number. Each storage breaks a tie in its own way, and all ranks must name the same trial."""
 
     @classmethod
     def of(cls, study: optuna.Study, will_be_sent: bool = False) -> "StudyCopy":
@@ -93,7 +96,10 @@ class StudyCopy:
             except Exception:
                 say_once(f"The study's attribute {name!r} cannot be pickled, so only rank 0 has it.")
                 del attrs[name]
-        return cls(study.study_name, study.directions, study.get_trials(deepcopy=False), attrs)
+        best = None
+        with suppress(ValueError, RuntimeError):  # no trial is complete, or there are several objectives
+            best = study.best_trial.number
+        return cls(study.study_name, study.directions, study.get_trials(deepcopy=False), attrs, best)
 
     def open(self) -> optuna.Study:
         storage = optuna.storages.InMemoryStorage()
@@ -103,6 +109,10 @@ class StudyCopy:
         optuna.logging.set_verbosity(verbosity)
         for trial in self.trials:
             storage.create_new_trial(study_id, trial)
+        if self.best is not None:
+            storage._studies[study_id].best_trial_id = storage.get_trial_id_from_study_id_trial_number(
+                study_id, self.best
+            )
         for key, value in self.user_attrs.items():
             storage.set_study_user_attr(study_id, key, value)
         return optuna.load_study(study_name=self.name, storage=storage)

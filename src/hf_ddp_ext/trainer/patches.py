@@ -1,7 +1,8 @@
-"""The patch table: every method that is replaced on a Trainer or its parts, in the order in which a run meets them.
+"""The patch table: the methods that are replaced on a Trainer or its parts, in the order in which a run meets them.
 
 Entry points are wrapped once, on the class, and call straight through for a trainer without `DDPCallback`. All other
 patches are put on one trainer for the length of their scope, outside any subclass's overrides, and then taken off.
+A patch that lasts for a single call, such as those on the DDP wrapper in `compat/ddp.py`, is made where it is needed.
 """
 
 import functools

@@ -1,1 +1,4 @@
-"""Every use of private parts of transformers, accelerate and DDP. `tests/test_contract.py` checks each one."""
+"""Every use of private parts of transformers, accelerate, DDP and DeepSpeed.
+
+`tests/test_contract.py` checks them, and `tests/labs/test_sharded.py` those in `sharding.py`.
+"""
