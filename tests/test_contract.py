@@ -156,7 +156,7 @@ def test_trainers_private_state(ranks):
         assert len(stock.get_train_dataloader()) == 8
         stock.train()
         assert internals.stretch_schedule(stock, 12) and stock.lr_scheduler.get_last_lr() == toys.close_to(
-            [toys.LR / 2]
+            [toys.LR / 2] * 2
         )
         stock.control.should_save = True
         internals.log_save_evaluate(stock, None, None)

@@ -34,10 +34,11 @@ def test_links(page):
     for target, _, anchor in (
         link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text(encoding="utf-8"))
     ):
-        path = page.parent / target
+        path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            assert re.search(rf"^#+ {anchor.replace('-', ' ')}$", path.read_text(encoding="utf-8"), re.I | re.M), anchor
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 def test_the_reference_has_every_public_name_and_option():

@@ -23,6 +23,7 @@ def strict(ranks):
 
 def bare_group(rank, timeout=60, store_timeout=60):
     """The backend by itself, without the package."""
+    del os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 2, rank == 0, timedelta(seconds=60))
     store.set_timeout(timedelta(seconds=store_timeout))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=timeout))

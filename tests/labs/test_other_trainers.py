@@ -65,7 +65,9 @@ def test_it_trains_as_in_stock_and_evaluates_any_number_of_rows(ranks, folder, k
     (stock_1, stock_2, ours_1, ours_2), loss = ranks.agreed(body, 3, deadline=300)
     assert ours_1 == close_to(stock_1) and ours_2 == close_to(stock_2) and ours_1 != close_to(ours_2)
     if kind != "KTO":  # its loss is taken against a mean over all ranks' rows
-        alone = lambda rank: build(kind, folder, eval_rows=7, per_device_eval_batch_size=2).evaluate()["eval_loss"]  # noqa: E731
+        # Sentence Transformers turns dataloader_drop_last on whenever there are several ranks.
+        same = {"per_device_eval_batch_size": 2, "dataloader_drop_last": kind == "SentenceTransformer"}
+        alone = lambda rank: build(kind, folder, eval_rows=7, **same).evaluate()["eval_loss"]  # noqa: E731
         assert loss == close_to(ranks.agreed(alone, 1, deadline=300))
 
 

@@ -107,12 +107,13 @@ class StudyCopy:
         optuna.logging.set_verbosity(optuna.logging.WARNING)  # or every rank announces a new study
         study_id = storage.create_new_study(self.directions, self.name)
         optuna.logging.set_verbosity(verbosity)
+        best_id = None
         for trial in self.trials:
-            storage.create_new_trial(study_id, trial)
-        if self.best is not None:
-            storage._studies[study_id].best_trial_id = storage.get_trial_id_from_study_id_trial_number(
-                study_id, self.best
-            )
+            trial_id = storage.create_new_trial(study_id, trial)
+            if trial.number == self.best:
+                best_id = trial_id
+        if best_id is not None:
+            storage._studies[study_id].best_trial_id = best_id
         for key, value in self.user_attrs.items():
             storage.set_study_user_attr(study_id, key, value)
         return optuna.load_study(study_name=self.name, storage=storage)

@@ -22,6 +22,13 @@ def forget_destroyed_groups() -> None:
         vars(groups)["_WORLD_GROUP"] = None
 
 
+def forget_model(model: nn.Module) -> None:
+    """ZeRO-3 keeps a global stack of the modules that are running, and an interrupted forward pass stays on it."""
+    if offload := sys.modules.get("deepspeed.runtime.zero.parameter_offload"):
+        own = set(model.modules())
+        offload.FWD_MODULE_STACK[:] = [module for module in offload.FWD_MODULE_STACK if module not in own]
+
+
 def renew_deepspeed(trainer: Trainer) -> None:
     """Build the configuration and the accelerator anew, as Trainer does for each trial."""
     with Patcher() as patcher:

@@ -104,6 +104,11 @@ class DeepSpeedStrategy(ShardedStrategy):
         self.renew_accelerator()
         self.follow_batch_settings(patcher)
 
+    def release_model(self) -> None:
+        if self.trainer.model is not None:
+            sharding.forget_model(self.trainer.model)
+        super().release_model()
+
     def renew_accelerator(self) -> None:
         sharding.renew_deepspeed(self.trainer)
 
