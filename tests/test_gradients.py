@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import toys
+from hf_ddp_ext import DDPTrainingArguments
 from hf_ddp_ext.trainer.strategies import all_reduce
 from toys import SGD, On, Regressor, close_to, global_batches, points, reference, trainer, weights
 
@@ -64,6 +65,7 @@ def test_the_users_hook_changes_the_result_as_in_stock(ranks, when):
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.skipif(not hasattr(DDPTrainingArguments, "ddp_static_graph"), reason="transformers 4 has no such option")
 def test_a_static_graph_with_a_rank_that_runs_out(ranks, each_backend, accumulation):
     shards = [points(24), points(9, 100)]
 
@@ -108,7 +110,7 @@ def test_a_stand_in_gives_no_gradient_and_draws_no_random_number(ranks):
     def body(rank):
         model, seen = Choosy(), []
         model.middle[2].p = 0.5
-        note = lambda *_: seen.append((model.extras[0].weight.grad is None, torch.get_rng_state().sum().item()))  # noqa: E731
+        note = lambda *_: seen.append((model.extras[0].weight.grad is None, torch.get_rng_state().tolist()))  # noqa: E731
         on_shards(rank, model, shards=shards, callbacks=[On(pre_optimizer_step=note)]).train()
         return seen
 
@@ -177,6 +179,7 @@ def test_regional_compilation(ranks):
     assert ranks.agreed(body) == close_to(reference(Deep(), global_batches(SHARDS[:2], 4))[0])
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python has no anonymous files")
 def test_shared_memory_averages_tensors_larger_than_its_blocks(ranks):
     def body(rank):
         from hf_ddp_ext.distributed.shared_memory import SharedArena

@@ -12,6 +12,7 @@ from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.search.coordinator import best_runs, why_none_succeeded
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Search
+from hf_ddp_ext.trainer.compat import sharding
 
 
 def optimize(
@@ -46,6 +47,7 @@ def optimize(
         search = Search(job, Options.parse("optimize()", job.size, options))
         study = search.run(lambda active: objective(active.trial))  # type: ignore[arg-type]
         search.raise_if_unfinished()
+        sharding.agree_on_parameter_ids(job.group)
     runs = best_runs(study, search.summary.choices)
     if not runs and job.rank == 0:
         logger.warning(why_none_succeeded(study))

@@ -101,7 +101,11 @@ class TrainerTrial:
             trainer.args.save_on_each_node = False  # a group need not have a local rank 0
 
     def set_up(self, original: Callable[[object], None], trial: object) -> None:
-        """Trainer calls this when the model is built, and so when `hp_name` can know all of the trial's values."""
+        self._values.when_built(self._check_and_name)
+        self._strategy.set_up_trial(lambda: original(trial), self._patcher)
+
+    def _check_and_name(self) -> None:
+        """Only when `model_init` has run are all of the trial's values known, to us and to `hp_name`."""
         known = trial_arguments.argument_names(self._trainer.args)
         for name in self._drawn:
             if self._active.is_leader and name not in known and name not in self._values.read_by_model_init:
@@ -109,8 +113,7 @@ class TrainerTrial:
                     f"hp_space returns {name!r}, which is not a training argument and is not used by model_init, so "
                     f"it changes nothing.{nearest(name, known)}"
                 )
-        self._folder(trial)
-        self._strategy.set_up_trial(lambda: original(trial), self._patcher)
+        self._folder(self._trial)
 
     def _folder(self, trial: object) -> str:
         if self._name is None:

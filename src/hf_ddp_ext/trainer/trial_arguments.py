@@ -45,14 +45,25 @@ class TrialValues:
     ):
         self._trainer, self._trial = strategy.trainer, trial
         self.read_by_model_init: set[str] = set()
+        self._is_built = False
+        self._waiting: list[Callable[[], None]] = []
         patcher.enter_context(_applied(self._trainer, drawn))
         patches.apply(patches.Scope.VALUES, self, strategy, patcher)
 
     def build_model(self, original: Callable[[object], nn.Module], trial: object = None) -> nn.Module:
         self._trial.names_read.clear()
         model = original(self._trial)
-        self.read_by_model_init = set(self._trial.names_read)
+        self.read_by_model_init, self._is_built = set(self._trial.names_read), True
+        while self._waiting:
+            self._waiting.pop()()
         return with_generation_config(self._trainer, model)
+
+    def when_built(self, action: Callable[[], None]) -> None:
+        """Trainer builds the model before it sets up a trial in some versions, and afterwards in others."""
+        if self._is_built:
+            action()
+        else:
+            self._waiting.append(action)
 
 
 def with_generation_config(trainer: Trainer, model: nn.Module) -> nn.Module:

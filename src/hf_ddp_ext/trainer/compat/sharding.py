@@ -10,6 +10,7 @@ from transformers import Trainer
 from transformers.trainer_utils import HPSearchBackend
 
 from hf_ddp_ext.distributed import compat
+from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.patching import Patcher
 
 _BATCH_KEYS = ("train_batch_size", "gradient_accumulation_steps")
@@ -20,6 +21,14 @@ def forget_destroyed_groups() -> None:
     groups = sys.modules.get("deepspeed.utils.groups")
     if groups is not None and groups._WORLD_GROUP not in compat.all_groups():
         vars(groups)["_WORLD_GROUP"] = None
+
+
+def agree_on_parameter_ids(group: Group) -> None:
+    """Collective: ZeRO-3 numbers parameters from a counter, and parallel trials advance it unequally."""
+    module = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    highest = max(group.all_gather_object("the end of the search", module.Init.param_id if module else 0))
+    if module:
+        module.Init.param_id = highest
 
 
 def forget_model(model: nn.Module) -> None:
