@@ -138,3 +138,22 @@ def test_where_no_batch_can_be_split_all_ranks_start_again_with_a_smaller_one(ra
 
     steps, size, _ = ranks.agreed(body, 3)
     assert steps == 6 and size in (2, 3) and "starts again with a smaller batch size" in ranks.output
+
+
+def test_a_rank_that_resumes_with_nothing_left_splits_its_stand_in(ranks):
+    shards = [toys.points(7), toys.points(18, 100)]
+
+    def body(rank):
+        def small_device(hidden, row):
+            if rank == 0 and len(row) > 2:
+                refused.append(len(row))
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        settings = toys.SGD | {"max_steps": 5, "save_strategy": "steps", "save_steps": 3, "auto_find_batch_size": True}
+        for checkpoint in (None, "out/checkpoint-3"):
+            refused, model = [], toys.Regressor(spy=small_device)
+            toys.trainer(model, toys.with_loader(toys.loader(shards[rank])), **settings).train(checkpoint)
+            assert bool(refused) == (rank == 0)
+        return toys.weights(model)
+
+    assert ranks.agreed(body) == toys.close_to(toys.reference(toys.Regressor(), toys.global_batches(shards, 4))[0])

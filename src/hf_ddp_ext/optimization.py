@@ -47,7 +47,7 @@ def optimize(
         search = Search(job, Options.parse("optimize()", job.size, options))
         study = search.run(lambda active: objective(active.trial))  # type: ignore[arg-type]
         search.raise_if_unfinished()
-        sharding.agree_on_parameter_ids(job.group)
+        sharding.agree_on_zero_ids(job.group)
     runs = best_runs(study, search.summary.choices)
     if not runs and job.rank == 0:
         logger.warning(why_none_succeeded(study))

@@ -78,10 +78,14 @@ class Step:
         """Run a batch at weight zero, so that this rank takes part in any collective that a batch runs."""
         batch = self.plan.stand_in
         assert batch is not None
-        piece, *_ = self._batches.meter.split(batch, self.notes.train_rows, self._batches.data.reader.collate)
         restore = self._buffers.snapshot()
-        with RandomState.preserved(self.trainer.args.device):
-            _MicroStep(self, piece, Pass(is_last, may_overlap=False, has_weight=False)).run(original, model)
+
+        def attempt(limit: int | None, is_repeat: bool) -> None:
+            piece, *_ = self._batches.meter.split(batch, limit, self._batches.data.reader.collate)
+            with RandomState.preserved(self.trainer.args.device):
+                _MicroStep(self, piece, Pass(is_last, may_overlap=False, has_weight=False)).run(original, model)
+
+        self._splitter.run(batch, attempt)
         restore()
 
     def _attempt(

@@ -23,12 +23,16 @@ def forget_destroyed_groups() -> None:
         vars(groups)["_WORLD_GROUP"] = None
 
 
-def agree_on_parameter_ids(group: Group) -> None:
-    """Collective: ZeRO-3 numbers parameters from a counter, and parallel trials advance it unequally."""
-    module = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    highest = max(group.all_gather_object("the end of the search", module.Init.param_id if module else 0))
-    if module:
-        module.Init.param_id = highest
+def agree_on_zero_ids(group: Group) -> None:
+    """Collective: ZeRO-3 numbers parameters and modules from two counters, which parallel trials advance unequally."""
+    offload = sys.modules.get("deepspeed.runtime.zero.parameter_offload")
+    parameters, modules = SimpleNamespace(param_id=0), [0]
+    if offload:
+        parameters = sys.modules["deepspeed.runtime.zero.partition_parameters"].Init
+        register = getattr(offload.DeepSpeedZeRoOffload, "_register_deepspeed_module", None)
+        (modules,) = getattr(register, "__defaults__", None) or (modules,)  # the counter is a default argument
+    counters = group.all_gather_object("the end of the search", (parameters.param_id, modules[0]))
+    parameters.param_id, modules[0] = map(max, zip(*counters, strict=True))
 
 
 def forget_model(model: nn.Module) -> None:

@@ -116,7 +116,7 @@ class DeepSpeedStrategy(ShardedStrategy):
         sharding.follow_batch_settings(self.trainer, patcher)
 
     def adopt(self, build: Callable[[], nn.Module], checkpoint: str | None = None, source: int = 0) -> None:
-        sharding.agree_on_parameter_ids(self.group)
+        sharding.agree_on_zero_ids(self.group)
         self.renew_accelerator()
         internals.adopt_model(self.trainer, model := build())
         if checkpoint is not None:
