@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import lab
 import toys
@@ -33,8 +34,10 @@ def launch(folder, script, *words):
     flags = ["-m", "hf_ddp_ext", "launch", "--nproc-per-node", "2", windows(script), *words]
     # Python cannot start there unless its output is a pipe.
     piped = ["bash", "-c", 'set -o pipefail; "$@" 2>&1 | cat', "bash", "wine", PYTHON / "python.exe", *flags]
-    command = Command(lab.isolated(piped), folder, env)
-    return command.wait(600), command.output
+    # A prefix has one Wine server, which cannot serve a second namespace and ends with the first.
+    with FileLock(PYTHON / "in-use"):
+        command = Command(lab.isolated(piped), folder, env)
+        return command.wait(600), command.output
 
 
 @pytest.mark.parametrize(
