@@ -5,14 +5,13 @@ from typing import Any
 
 import optuna
 
-from hf_ddp_ext.distributed import compat, start
+from hf_ddp_ext.distributed import compat, start, zero
 from hf_ddp_ext.integrations import ray_train
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.search.coordinator import best_runs, why_none_succeeded
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Search
-from hf_ddp_ext.trainer.compat import sharding
 
 
 def optimize(
@@ -47,7 +46,7 @@ def optimize(
         search = Search(job, Options.parse("optimize()", job.size, options))
         study = search.run(lambda active: objective(active.trial))  # type: ignore[arg-type]
         search.raise_if_unfinished()
-        sharding.agree_on_zero_ids(job.group)
+        zero.agree_on_ids(job.group)
     runs = best_runs(study, search.summary.choices)
     if not runs and job.rank == 0:
         logger.warning(why_none_succeeded(study))

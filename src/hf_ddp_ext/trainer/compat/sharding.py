@@ -10,7 +10,6 @@ from transformers import Trainer
 from transformers.trainer_utils import HPSearchBackend
 
 from hf_ddp_ext.distributed import compat
-from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.patching import Patcher
 
 _BATCH_KEYS = ("train_batch_size", "gradient_accumulation_steps")
@@ -21,18 +20,6 @@ def forget_destroyed_groups() -> None:
     groups = sys.modules.get("deepspeed.utils.groups")
     if groups is not None and groups._WORLD_GROUP not in compat.all_groups():
         vars(groups)["_WORLD_GROUP"] = None
-
-
-def agree_on_zero_ids(group: Group) -> None:
-    """Collective: ZeRO-3 numbers parameters and modules from two counters, which parallel trials advance unequally."""
-    offload = sys.modules.get("deepspeed.runtime.zero.parameter_offload")
-    parameters, modules = SimpleNamespace(param_id=0), [0]
-    if offload:
-        parameters = sys.modules["deepspeed.runtime.zero.partition_parameters"].Init
-        register = getattr(offload.DeepSpeedZeRoOffload, "_register_deepspeed_module", None)
-        (modules,) = getattr(register, "__defaults__", None) or (modules,)  # the counter is a default argument
-    counters = group.all_gather_object("the end of the search", (parameters.param_id, modules[0]))
-    parameters.param_id, modules[0] = map(max, zip(*counters, strict=True))
 
 
 def forget_model(model: nn.Module) -> None:

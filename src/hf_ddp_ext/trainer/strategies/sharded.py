@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import Trainer
 
+from hf_ddp_ext.distributed import zero
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import notes
@@ -116,7 +117,7 @@ class DeepSpeedStrategy(ShardedStrategy):
         sharding.follow_batch_settings(self.trainer, patcher)
 
     def adopt(self, build: Callable[[], nn.Module], checkpoint: str | None = None, source: int = 0) -> None:
-        sharding.agree_on_zero_ids(self.group)
+        zero.agree_on_ids(self.group)
         self.renew_accelerator()
         internals.adopt_model(self.trainer, model := build())
         if checkpoint is not None:
