@@ -18,9 +18,10 @@ import cloudpickle
 import psutil
 import torch
 
-from hf_ddp_ext.cli.self_test import ONE_CARD_NCCL
+from hf_ddp_ext.cli.self_test import ONE_CARD_NCCL, QUICK_LOOKUPS
 
 LEAK_EXIT_CODE = 99
+os.environ.update(QUICK_LOOKUPS)
 _context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 if sys.platform == "linux":
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))

@@ -30,6 +30,9 @@ _IMPORT_LIMIT_S = 120.0
 # NCCL refuses two ranks on one card, unless they seem to be on different hosts.
 ONE_CARD_NCCL = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
 ONE_CARD_NCCL |= {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
+# torch's store looks up the name of each new connection, and answers nobody meanwhile. By default a lost DNS reply
+# stops it for five seconds, which a short hang timeout would take for a cut link.
+QUICK_LOOKUPS = {"RES_OPTIONS": "timeout:1 attempts:1"}
 
 
 @dataclass
@@ -82,7 +85,7 @@ def _environments(args: Namespace, count: int, gpus: int) -> list[dict[str, str]
         own = {"RANK": str(args.node_rank * count + local), "LOCAL_RANK": str(local)}
         if gpus == 1 < count and args.nnodes == 1 and sys.platform == "linux":
             own |= ONE_CARD_NCCL | {"NCCL_HOSTID": f"rank{local}"}
-        environments.append(inherited | shared | own)
+        environments.append(inherited | shared | QUICK_LOOKUPS | own)
     return environments
 
 
