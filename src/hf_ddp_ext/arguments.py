@@ -5,7 +5,8 @@ import dataclasses
 import inspect
 import math
 import os
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import SupportsIndex
 
 import torch
@@ -24,31 +25,18 @@ from hf_ddp_ext.trainer import trial_arguments
 from hf_ddp_ext.trainer.calls import job_for
 from hf_ddp_ext.trainer.compat import contract
 from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.fields import DDPFields
 
 _A_YEAR_S = 365 * 24 * 3600
 
 
 @dataclass(init=False, repr=False, eq=False)
-class DDPArgumentsMixin:
+class DDPArgumentsMixin(DDPFields):
     """Adds this package's set-up to any subclass of TrainingArguments. List it first among the bases.
 
     Building the arguments is collective when a launcher started several ranks and no process group exists yet: it
     returns when all ranks have joined.
     """
-
-    ddp_hang_timeout: float | None = field(
-        default=None,
-        metadata={"help": "Seconds that ranks wait for one that makes no progress. Default: ddp_timeout. 0: no limit."},
-    )
-    ddp_join_timeout: float | None = field(
-        default=None, metadata={"help": "Seconds to wait for all ranks at start-up. Default: 900."}
-    )
-    ddp_presharded_data: bool = field(
-        default=False, metadata={"help": "Each rank was given its own training data, so do not split it again."}
-    )
-    ddp_may_differ: list[str] | None = field(
-        default=None, metadata={"help": "Names of training arguments that differ between ranks on purpose."}
-    )
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -61,26 +49,11 @@ class DDPArgumentsMixin:
             dataclass(cls, repr=False)  # so that a class with no fields of its own needs no decorator
 
     def __post_init__(self) -> None:
-        contract.check()
-        _validate(self)
-        args: TrainingArguments = self
-        try:
-            requested, alone = args.ddp_backend, not _set_up(args)
-        except (SetupError, JoinError) as error:
-            Report("start-up", str(error), "Correct this, and start the job again.").write(None, first=True)
-            raise
-        if alone:
-            args.ddp_backend = None  # accelerate would look for a group
-        with trial_arguments.noting_derived(args):
-            super().__post_init__()  # type: ignore[misc]
-        if alone:
-            args.ddp_backend = requested
-        else:
-            job_for(args)
+        post_init(self, super().__post_init__)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """Pickled as the class it was mixed into, so that training_args.bin loads without this package."""
-        plain = next(cls for cls in type(self).__mro__ if not issubclass(cls, DDPArgumentsMixin))
+        plain = next(cls for cls in type(self).__mro__ if not issubclass(cls, DDPFields))
         return object.__new__, (plain,), vars(self)
 
     def __copy__(self) -> "DDPArgumentsMixin":
@@ -100,6 +73,25 @@ class DDPTrainingArguments(DDPArgumentsMixin, TrainingArguments):
 
 class DDPSeq2SeqTrainingArguments(DDPArgumentsMixin, Seq2SeqTrainingArguments):
     """Seq2SeqTrainingArguments for a script that runs unchanged as one process or as many."""
+
+
+def post_init(args: TrainingArguments, stock: Callable[[], None]) -> None:
+    """Join the other ranks, and then call `stock`, which is the arguments' own `__post_init__`."""
+    contract.check()
+    _validate(args)
+    try:
+        requested, alone = args.ddp_backend, not _set_up(args)
+    except (SetupError, JoinError) as error:
+        Report("start-up", str(error), "Correct this, and start the job again.").write(None, first=True)
+        raise
+    if alone:
+        args.ddp_backend = None  # accelerate would look for a group
+    with trial_arguments.noting_derived(args):
+        stock()
+    if alone:
+        args.ddp_backend = requested
+    else:
+        job_for(args)
 
 
 def _validate(args: TrainingArguments) -> None:

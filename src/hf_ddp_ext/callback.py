@@ -91,7 +91,13 @@ def _train(trainer: Trainer, stock: Callable[..., TrainOutput], *args: Any, **kw
 def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
     _refuse_unrelated_copies(trainer.args)
     options = search.by_name(args, kwargs)
-    if options.pop("backend") not in (None, "optuna"):
+    if (backend := options.pop("backend")) not in (None, "optuna"):
+        if trainer.args.world_size > 1:
+            raise ValueError(
+                f"With backend={getattr(backend, 'value', backend)!r}, each of the {trainer.args.world_size} ranks "
+                "would start a search of its own, and train one model with different values. Use backend='optuna', "
+                "or `hf-ddp sweep`, which reads the sweep files of Weights & Biases. See docs/scripts.md."
+            )
         return stock(*args, **kwargs)
     if ray_train.in_worker():
         ray_train.keep_study(options)

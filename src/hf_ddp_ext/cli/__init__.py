@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hf_ddp_ext.cli import doctor, launch
+from hf_ddp_ext.cli import doctor, launch, run, sweep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -12,7 +12,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hf-ddp", description="Start and check jobs of several processes.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("launch", help="run a script on several ranks, with torchrun's flags", add_help=False)
+    commands.add_parser("run", help="launch an unedited Trainer script, with this package applied", add_help=False)
+    commands.add_parser("sweep", help="tune the flags of an unedited script", add_help=False)
     doctor.add_arguments(commands.add_parser("doctor", help="check this host, or the network between several"))
-    if words[:1] == ["launch"]:
-        return launch.main(words[1:])
+    if words and (command := {"launch": launch, "run": run, "sweep": sweep}.get(words[0])):
+        return int(command.main(words[1:]))
     return doctor.main(parser.parse_args(words), parser)

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,7 +28,8 @@ that they agree, and that they reach each other. It exits with the code of the f
   --master-port PORT      a free port there (default: 29500; on one host, any free port)
   --max-restarts N        how often to start all ranks again after a failure
 
-All other flags of `torchrun --help` work too, spelt with - or with _.
+All other flags of `torchrun --help` work too, spelt with - or with _. As with torchrun, each of several ranks gets
+one thread unless OMP_NUM_THREADS is set.
 """
 _DEFAULT_PORT = 29500
 
@@ -37,6 +38,20 @@ def main(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
         print(_HELP, end="")
         return 0 if words else 2
+    return start(make_parser("hf-ddp launch").parse_args(words))
+
+
+def make_parser(command: str) -> ArgumentParser:
+    from torch.distributed import run
+
+    parser = run.get_args_parser()
+    parser.prog, parser.usage = command, f"see `{command} --help`"
+    parser.add_argument("--join-timeout", "--join_timeout", type=float, metavar="SECONDS")
+    return parser
+
+
+def start(args: Namespace, command: str = "hf-ddp launch") -> int:
+    """Start this host's ranks, wait for them, and return the exit code."""
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -45,10 +60,8 @@ def main(words: list[str]) -> int:
     from hf_ddp_ext.distributed.rendezvous import TIMEOUT_VARIABLE, JoinError
     from hf_ddp_ext.distributed.start import join_timeout
 
-    parser = run.get_args_parser()
-    parser.prog = "hf-ddp launch"
-    parser.add_argument("--join-timeout", "--join_timeout", type=float, metavar="SECONDS")
-    args = parser.parse_args(words)
+    if "OMP_NUM_THREADS" not in os.environ and run.determine_local_world_size(args.nproc_per_node) > 1:
+        os.environ["OMP_NUM_THREADS"] = "1"  # torchrun's own default, which it would announce in a banner
     try:
         limit = join_timeout(args.join_timeout)
         os.environ[TIMEOUT_VARIABLE] = str(limit)
@@ -59,7 +72,7 @@ def main(words: list[str]) -> int:
         logger.error(str(error) or f"The rendezvous at {args.rdzv_endpoint} failed: {type(error).__name__}.")
         return 2 if isinstance(error, SetupError) else 1
     except ChildFailedError as error:
-        return _first_failure(error)
+        return _first_failure(error, command)
     except SignalException as error:
         return 128 + int(error.sigval)
     except KeyboardInterrupt:
@@ -144,7 +157,7 @@ def _work_without_libuv() -> None:
         vars(module)["TCPStore"] = Store
 
 
-def _first_failure(error: Any) -> int:
+def _first_failure(error: Any, command: str) -> int:
     """Say which rank failed first, and pass on its exit code."""
     rank, failure = error.get_first_failure()
     message = failure.message.get("message") if isinstance(failure.message, dict) else None
@@ -153,5 +166,5 @@ def _first_failure(error: Any) -> int:
     code = next((each for each in codes if each < 0 and each != -15), codes[0]) if message else codes[0]
     ended = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
     summary = message.partition("\n")[0] if message else f"rank {rank} {ended}."
-    print(f"hf-ddp launch: {summary}", file=sys.stderr)
+    print(f"{command}: {summary}", file=sys.stderr)
     return int(128 - code if code < 0 else code)

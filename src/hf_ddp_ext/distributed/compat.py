@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from types import FrameType
@@ -13,10 +13,14 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from hf_ddp_ext.patching import Patcher
+
 # Gloo's Windows transport cannot be woken by closing a connection.
 CAN_CUT_GLOO = sys.platform != "win32"
 _UNUSED_TAG = 0x7A11ED
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+# torch's own functions, while `keeping_default_group` has replaced them.
+_set_aside: dict[str, Callable[..., object]] = {}
 
 # A backend of torch's, such as ProcessGroupGloo or ProcessGroupNCCL. torch's stubs lack most of their methods.
 Backend = Any
@@ -81,7 +85,8 @@ def init_process_group(backend: str, store: dist.Store, rank: int, size: int, ti
     store.set_timeout(limit)  # NCCL connects in its first collective, by a read that has the store's timeout
     if "nccl" in backend:
         let_nccl_be_aborted()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    init = _set_aside.get("init", dist.init_process_group)
+    init(backend, store=store, rank=rank, world_size=size, timeout=limit)
     # torch wraps the hook at each call, so tracebacks would gain one more "[rank0]:" with each group.
     if getattr(hook, "__name__", "") == "_distributed_excepthook":
         sys.excepthook = hook
@@ -136,7 +141,28 @@ def destroy_all_groups(aborted: bool) -> None:
             for backend in backends_of(group):
                 keep_if_stuck(backend)
     if dist.is_initialized():
-        dist.destroy_process_group()
+        _set_aside.get("destroy", dist.destroy_process_group)()
+
+
+@contextmanager
+def keeping_default_group() -> Iterator[None]:
+    """Make other code's calls to start and to destroy the default group do nothing while there is one."""
+    init, destroy = dist.init_process_group, dist.destroy_process_group
+
+    def init_unless_started(*args: Any, **kwargs: Any) -> None:
+        if not dist.is_initialized():
+            init(*args, **kwargs)
+
+    def destroy_unless_default(group: dist.ProcessGroup | None = None) -> None:
+        if group is not None and group is not dist.group.WORLD:
+            destroy(group)
+
+    with Patcher() as patcher:
+        _set_aside.update(init=init, destroy=destroy)
+        patcher.callback(_set_aside.clear)
+        patcher.set(dist, "init_process_group", init_unless_started)
+        patcher.set(dist, "destroy_process_group", destroy_unless_default)
+        yield
 
 
 def broadcast_coalesced(tensors: list[torch.Tensor], source: int) -> None:

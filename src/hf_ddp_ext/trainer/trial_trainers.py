@@ -25,7 +25,10 @@ class TrialTrainers:
     """The trainers that one trial has used so far."""
 
     folders: "weakref.WeakKeyDictionary[Trainer, str]" = field(default_factory=weakref.WeakKeyDictionary)
-    trained: "weakref.WeakSet[Trainer]" = field(default_factory=weakref.WeakSet)
+    trained: set[str] = field(default_factory=set)
+    """The folders in which a trainer has trained."""
+    reserved: str | None = None
+    """The folder that `reserve` gave out. A trainer that is set to save inside it stays there."""
     roots: dict[str, str] = field(default_factory=dict)
     """For each folder given out, the `output_dir` that the user had set."""
     current: "weakref.ref[Trainer] | None" = None
@@ -49,6 +52,23 @@ def root_of(args: TrainingArguments) -> str:
     return of(active).roots.get(args.output_dir, args.output_dir) if active else args.output_dir
 
 
+def reserve(active: ActiveTrial, root: str) -> str:
+    """Collective: return the first trainer's folder before there is a trainer, for a script that writes there too."""
+    trainers = of(active)
+    trainers.reserved = _next_folder(active, root)
+    return trainers.reserved
+
+
+def _next_folder(active: ActiveTrial, root: str) -> str:
+    trainers = of(active)
+    if not trainers.roots:
+        active.cleanup.callback(_free_memory, trainers)
+    run = active.folder(root, f"run-{active.trial.number}", records_root=True)
+    folder = os.path.join(root, run, f"trainer-{len(trainers.roots)}")
+    trainers.roots[folder] = root
+    return folder
+
+
 def enter(trainer: Trainer, anew: bool = False) -> None:
     """Collective: give a trainer a folder, numbered in the order in which the objective first uses its trainers."""
     active = active_trial.current()
@@ -56,11 +76,11 @@ def enter(trainer: Trainer, anew: bool = False) -> None:
         return
     if anew or trainer not in trainers.folders:
         args, root = trainer.args, root_of(trainer.args)
-        if not trainers.roots:
-            active.cleanup.callback(_free_memory, trainers)
-        run = active.folder(root, f"run-{active.trial.number}", records_root=True)
-        folder = trainers.folders[trainer] = os.path.join(root, run, f"trainer-{len(trainers.roots)}")
-        trainers.roots[folder] = root
+        if trainers.reserved and not anew and Path(args.output_dir).absolute().is_relative_to(trainers.reserved):
+            trainers.folders[trainer] = args.output_dir
+            root = trainers.roots[args.output_dir] = trainers.roots[trainers.reserved]
+        else:
+            trainers.folders[trainer] = _next_folder(active, root)
         active.cleanup.callback(setattr, args, "output_dir", root)  # the arguments may outlive the trial
         if active.job.group.size < active.job.size and args.save_on_each_node:
             active.cleanup.callback(setattr, args, "save_on_each_node", True)
@@ -82,8 +102,8 @@ def training(trainer: Trainer, resume: str | Path | bool | None) -> Iterator[str
         yield resume
         return
     # A second train() gets another folder, unless it asks to go on from the first one's checkpoints.
-    enter(trainer, anew=trainer in trainers.trained and resume is not True)
-    trainers.trained.add(trainer)
+    enter(trainer, anew=trainers.folders.get(trainer) in trainers.trained and resume is not True)
+    trainers.trained.add(trainers.folders[trainer])
     trainers.current = weakref.ref(trainer)
     if active.order.folders:
         resume = earlier_checkpoint(active, [trainer.args.output_dir]) or resume

@@ -1,0 +1,78 @@
+"""What `run` and `sweep` share: telling their flags from the script's, and starting ranks of themselves."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hf_ddp_ext.cli import launch
+from hf_ddp_ext.environments import mpi, slurm, torchrun
+from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.log import nearest
+from hf_ddp_ext.runner.compat import flags_of
+
+
+@dataclass
+class CommandLine:
+    """A command's words, cut where its flags end."""
+
+    command: str
+    flags: Namespace
+    rest: list[str]
+    starts_ranks: bool
+    """False if this process is itself a rank, or is to run alone."""
+
+    @classmethod
+    def parse(cls, command: str, words: list[str], add_flags: Callable[[ArgumentParser], None]) -> "CommandLine":
+        """torch is imported only for its launcher's flags, so that a rank's script is the first to import it."""
+        parser = ArgumentParser(f"hf-ddp {command}", usage=f"see `hf-ddp {command} --help`", allow_abbrev=False)
+        parser.add_argument("-m", "--module", action="store_true")
+        parser.add_argument("--join-timeout", "--join_timeout", type=float)
+        add_flags(parser)
+        # Kubeflow passes torchrun's flags in variables.
+        by_variables = "LOCAL_RANK" not in os.environ and any(name.startswith("PET_") for name in os.environ)
+        end, unknown = _end_of_flags(parser, words)
+        if not (unknown or by_variables):
+            flags = parser.parse_args(words[:end])
+            return cls(command, flags, words[end:], starts_ranks=False)
+        parser = launch.make_parser(f"hf-ddp {command}")
+        add_flags(parser)
+        end, unknown = _end_of_flags(parser, words)
+        if unknown:
+            raise SetupError(f"hf-ddp {command} has no flag {unknown}.{nearest(unknown, flags_of(parser))}")
+        flags = parser.parse_args([*words[:end], "hf_ddp_ext"])
+        if flags.no_python or flags.run_path:
+            raise SetupError(f"hf-ddp {command} runs Python in its own way, so leave out --no-python and --run-path.")
+        return cls(command, flags, words[end:], starts_ranks=True)
+
+    def start_ranks(self, words: list[str]) -> int:
+        """Start this host's ranks, each as this command with `words`, and return the exit code."""
+        outer = mpi.detect(os.environ) or slurm.detect(os.environ)
+        nodes = self.flags.nnodes.rpartition(":")[2]
+        if torchrun.is_elastic(os.environ) or (outer and nodes.isdigit() and outer.size > int(nodes)):
+            raise SetupError(
+                f"{outer.launcher if outer else 'torchrun'} has started this process as one of a job's ranks, and "
+                "each would start a job of its own. Leave out --nproc-per-node and torchrun's other flags, or start "
+                "one process on each host and pass --nnodes."
+            )
+        self.flags.module, self.flags.training_script_args = True, [self.command, *words]
+        return launch.start(self.flags, f"hf-ddp {self.command}")
+
+    def become_rank(self) -> None:
+        if self.flags.join_timeout is not None:
+            if not self.flags.join_timeout > 0:
+                raise SetupError(f"--join-timeout must be above 0, not {self.flags.join_timeout:g}.")
+            os.environ["HF_DDP_JOIN_TIMEOUT"] = str(self.flags.join_timeout)
+
+
+def _end_of_flags(parser: ArgumentParser, words: list[str]) -> tuple[int, str | None]:
+    """Return where the flags end, or the first unknown one. argparse would also examine the script's flags."""
+    known, index = flags_of(parser), 0
+    while index < len(words) and words[index].startswith("-"):
+        flag, equals, _ = words[index].partition("=")
+        longer = [action for name, action in known.items() if parser.allow_abbrev and name.startswith(flag)]
+        action = known.get(flag) or next(iter(longer), None)
+        if action is None:
+            return index, flag
+        index += 1 if equals or action.nargs == 0 else 2
+    return index, None

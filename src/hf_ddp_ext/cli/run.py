@@ -1,0 +1,39 @@
+"""`hf-ddp run`: an unedited script, with the package applied to its training arguments and trainers."""
+
+from hf_ddp_ext.cli.ranks import CommandLine
+from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.log import logger
+from hf_ddp_ext.runner import hooks
+from hf_ddp_ext.runner.script import Script
+
+_HELP = """\
+usage: hf-ddp run [FLAGS] SCRIPT [ARGS ...]
+       hf-ddp run [FLAGS] -m MODULE [ARGS ...]
+
+Runs a Trainer script as if its training arguments had DDPArgumentsMixin and its trainers had DDPCallback. A script
+that uses HfArgumentParser also takes --ddp_hang_timeout and the package's other arguments among its ARGS.
+
+FLAGS are those of `hf-ddp launch`, such as --nproc-per-node N. Without them the script runs in this process: alone,
+or as one rank if torchrun, srun, mpirun or accelerate has started it.
+"""
+
+
+def main(words: list[str]) -> int:
+    if not words or words[0] in ("-h", "--help"):
+        print(_HELP, end="")
+        return 0 if words else 2
+    try:
+        line = CommandLine.parse("run", words, lambda parser: None)
+        if not line.rest:
+            raise SetupError("Name a script after the flags: hf-ddp run [FLAGS] SCRIPT [ARGS ...]")
+        script, arguments = Script(line.rest[0], line.flags.module), line.rest[1:]
+        script.check()
+        if line.starts_ranks:
+            return line.start_ranks([*script.words, *arguments])
+        line.become_rank()
+    except SetupError as error:
+        logger.error(str(error))
+        return 2
+    hooks.install()
+    script.run(arguments)
+    return 0
