@@ -24,7 +24,9 @@ def read(tmp_path, content, name="mes données é.csv"):
 @pytest.mark.parametrize(
     "content",
     [
-        *(CSV.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        *(CSV.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        CSV.encode("cp1252"),
+        CSV + "\x1a",
         CSV.replace("\n", "\r\n"),
         "sep=;\n" + SEMICOLONS,
         SEMICOLONS.replace(";l", "\tl").replace(";N", "\tN").replace(";0", "\t0").replace(";1", "\t1"),
@@ -46,6 +48,17 @@ def test_windows_1252_that_looks_like_utf8_in_places(tmp_path):
     assert read(tmp_path, "text,label\n„groß“,x\n".encode("cp1252")) == [("„groß“", "x")]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("cell", ["café", "don't €2", "<meta charset=utf-16> é", "\x1b[0m\x01"])
+def test_one_odd_cell_at_the_end_of_a_long_file(tmp_path, cell, encoding):
+    assert read(tmp_path, ("text,label\n" + f"{'a' * 999},b\n" * 300 + f"{cell},c").encode(encoding))[-1] == (cell, "c")
+
+
+def test_a_file_that_is_not_utf8_gets_a_note_that_shows_how_it_was_read(tmp_path, capsys):
+    read(tmp_path, "text,label\né,a\n".encode() + "é,b\n".encode("cp1252"))
+    assert "read as Windows-1252. If 'Ã©,a' looks wrong" in capsys.readouterr().out
+
+
 def test_parquet(tmp_path):
     datasets.Dataset.from_list(RECORDS).to_parquet(tmp_path / "rows.parquet")
     assert data.rows_of(tmp_path / "rows.parquet", "training", WANTED) == ROWS
@@ -63,7 +76,7 @@ def test_empty_cells_are_counted(tmp_path, capsys):
         ("text,label,Text\na,b,c\n", "appears twice"),
         ("text,label\nwell, then,b\n", "line 2 has 3 cells"),
         ('text,label\na,b\n"open,c\nd,e\n', "line 3 has a quote that is not closed"),
-        ("text,label\né,a\n".encode() + "é,b\n".encode("cp1252"), "line 3 is not in the same encoding"),
+        ("text,label\na,b\nこれは、テストです,b\n".encode("shift_jis"), "line 3 is in an unknown encoding"),
         ('{"text": "a", "label": "b"}\n{"text": "a",\n', "not valid JSON"),
         ('[{"text": ["a"], "label": "b"}]', "holds a list"),
         ("text,label\n" + "a,b\n" * 9 + "c\0,d\n", "line 11 has a NUL"),

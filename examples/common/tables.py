@@ -1,6 +1,5 @@
 """Reading a table as people really save it. Every cell stays text."""
 
-import codecs
 import csv
 import io
 import json
@@ -13,18 +12,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 MAX_ROW_CHARS = 5_000_000
 _HEADER_WITHIN_ROWS = 50
 _DELIMITERS = ",;\t|"
 _JSON_START = re.compile(r'\s*(\[\s*[\[{\]]|\{\s*["}])')
 _NOT_TEXT = {b"PK\x03\x04": "an Excel workbook or a zip archive", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
 _NOT_TEXT |= {b"\x1f\x8b": "compressed with gzip", b"%PDF": "a PDF"}
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 class DataError(ValueError):
@@ -53,8 +49,12 @@ def read(path: str | Path, wanted: Sequence[Column]) -> Table:
         data = Path(path).expanduser().read_bytes()
         if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
             return _from_parquet(data, wanted)
+        for start, kind in _NOT_TEXT.items():
+            if data.startswith(start):
+                raise DataError(f"it is {kind}. Save it as CSV, JSON or Parquet.")
         text, notes = _decode(data)
         del data
+        text = _without_wrapping(text)
         _refuse_long_line(text)
         table = from_records(_json_records(text), wanted) if _JSON_START.match(text) else _from_delimited(text, wanted)
     except OSError as error:
@@ -107,26 +107,19 @@ def from_dataset(dataset: Any, wanted: Sequence[Column]) -> Table:
 
 
 def _decode(data: bytes) -> tuple[str, list[str]]:
-    for start, kind in _NOT_TEXT.items():
-        if data.startswith(start):
-            raise DataError(f"it is {kind}. Save it as CSV, JSON or Parquet.")
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and data[:200].count(0) > len(data[:200]) / 4:
-        encoding = "utf-16-le" if data[1:200:2].count(0) > data[0:200:2].count(0) else "utf-16-be"
-    notes = []
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        partly_utf8 = any(
-            not row.isascii() and "\ufffd" not in row for row in data.decode("utf-8", "replace").split("\n")
-        )
-        if encoding or partly_utf8 or re.search(rb"[\x81\x8d\x8f\x90\x9d]", data):
-            raise DataError(
-                f"line {line} is not in the same encoding as the rest, or in an unknown one. Save the file as UTF-8."
-            ) from None
-        text = data.decode("cp1252")
-        notes.append(f"line {line} is not UTF-8, so the file was read as Windows-1252")
+        raise DataError(f"line {line} is in an unknown encoding. Save the file as UTF-8.") from None
+    if encoding.lower().startswith("utf") or not (sample := re.search(r"[^\0-\x7f].{0,30}", text)):
+        return text, []
+    return text, [f"it is not UTF-8, and was read as {encoding}. If {sample[0]!r} looks wrong, save it as UTF-8"]
+
+
+def _without_wrapping(text: str) -> str:
+    """Remove what editors and chat windows put around a table, and make all line ends alike."""
     text = text.lstrip("\ufeff").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
@@ -135,7 +128,7 @@ def _decode(data: bytes) -> tuple[str, list[str]]:
         text = re.sub("```.*", "", text, count=1).rstrip().removesuffix("```")
     if not text.strip():
         raise DataError("it is empty.")
-    return text, notes
+    return text
 
 
 def _refuse_long_line(text: str) -> None:
