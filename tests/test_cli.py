@@ -20,7 +20,9 @@ def test_help_does_not_import_torch(words):
 
 
 def test_launch_runs_a_search(tmp_path):
-    succeed([*HF_DDP, "launch", "--nproc_per_node=2", "--join_timeout", "60", SCRIPT, "search"], tmp_path)
+    words = [*HF_DDP, "launch", "--nproc_per_node=2", "--join_timeout", "60", SCRIPT, "search"]
+    output = succeed(words, tmp_path, {"OMP_NUM_THREADS": None})
+    assert "OMP_NUM_THREADS" not in output and "new study created" not in output
     count, result = results_in(tmp_path)
     assert count == 2 and result.startswith("2 ranks COMPLETE FAIL COMPLETE PRUNED")
 

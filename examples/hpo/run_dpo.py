@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None) -> optuna.Study:
     parser.add_argument("--ranks_per_trial", type=int)
     options = parser.parse_args(argv)
     settings = {"num_train_epochs": 2, "per_device_train_batch_size": 2, "learning_rate": 5e-4, "bf16": False}
-    settings |= {"eval_strategy": "epoch", "save_strategy": "epoch", "report_to": "none", "disable_tqdm": True}
+    settings |= {"eval_strategy": "epoch", "save_strategy": "epoch", "report_to": "none"}
     Config(options.output_dir, **settings)  # joins the other ranks, so that they report bad data together
     train, validation = data.together(lambda: load_pairs(options.train_file))
 

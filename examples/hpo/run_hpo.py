@@ -60,6 +60,7 @@ def accuracy(prediction: EvalPrediction) -> dict[str, float]:
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser = HfArgumentParser([SearchArguments, intents.DataArguments, TuningArguments])
     parser.set_defaults(metric_for_best_model="accuracy", save_total_limit=1, report_to="none", logging_strategy="no")
+    parser.set_defaults(ddp_find_unused_parameters=False)  # DDPCallback copes with unused ones, and torch would warn
     search, data_options, args = parser.parse_args_into_dataclasses(argv)
     data.together(lambda: data.check_positive(search, "n_trials"))
     train, validation, labels = data.together(lambda: intents.load(data_options, args.seed))

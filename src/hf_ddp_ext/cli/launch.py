@@ -1,6 +1,7 @@
 """`hf-ddp launch`: torch's elastic launcher, after the checks that it would hang without."""
 
 import functools
+import logging
 import os
 import sys
 import threading
@@ -28,6 +29,7 @@ that they agree, and that they reach each other. It exits with the code of the f
   --master-port PORT      a free port there (default: 29500; on one host, any free port)
   --max-restarts N        how often to start all ranks again after a failure
 
+As under torchrun, each of several processes gets one thread unless OMP_NUM_THREADS is set.
 All other flags of `torchrun --help` work too, spelt with - or with _.
 """
 _DEFAULT_PORT = 29500
@@ -53,6 +55,7 @@ def main(words: list[str]) -> int:
         limit = join_timeout(args.join_timeout)
         os.environ[TIMEOUT_VARIABLE] = str(limit)
         _work_without_libuv()
+        logging.getLogger(run.__name__).addFilter(lambda record: "OMP_NUM_THREADS" not in str(record.msg))
         with _gathered(args, limit, *run.parse_min_max_nnodes(args.nnodes)):
             run.run(args)
     except (SetupError, JoinError, RendezvousError) as error:

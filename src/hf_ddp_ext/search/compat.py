@@ -1,4 +1,4 @@
-"""The private parts of Optuna that we use, and the one place where a search must reach into accelerate."""
+"""The private parts of Optuna that we use, and the places where a search must reach into other libraries."""
 
 import pickle
 import sqlite3
@@ -149,6 +149,20 @@ def tell_accelerate(rank: int, size: int) -> None:
         for state in (module.PartialState._shared_state, module.AcceleratorState._shared_state):
             if state:
                 state.update(num_processes=size, process_index=rank)
+
+
+def hide_other_bars(patcher: Patcher) -> None:
+    """Turn off the bars that transformers and datasets would draw in each trial, as they load, map and save.
+
+    Transformers' public switch would also hide the Hub's bars, and a long download would then be silent.
+    """
+    transformers, datasets = sys.modules.get("transformers.utils.logging"), sys.modules.get("datasets")
+    if transformers:
+        patcher.set(transformers, "_tqdm_active", False)
+    # A project's own module is often called datasets too.
+    if datasets and hasattr(datasets, "are_progress_bars_disabled") and not datasets.are_progress_bars_disabled():
+        datasets.disable_progress_bars()
+        patcher.callback(datasets.enable_progress_bars)
 
 
 def running_trial(trial: object) -> dict[str, object] | None:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 
+from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.search import choices, compat, storage
+from hf_ddp_ext.search.describe import best_trials
 from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome, Request, StudyCall
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.progress import Progress
@@ -54,6 +56,7 @@ class Coordinator:
         room = None if options.max_trials is None else max(0, options.max_trials - self.recovery.counted())
         total = min((limit for limit in (options.n_trials, room) if limit is not None), default=None)
         self._progress = Progress(total, options.timeout, as_lines)
+        self.recovery.outlook = self._progress.outlook
 
     def stop(self) -> None:
         """Stand in for `study.stop`, which works only inside `study.optimize`. Grids end by calling it too."""
@@ -76,6 +79,7 @@ class Coordinator:
                 return part(*request.args, **request.kwargs) if callable(part) else part
             for running in self._running.values():
                 if running.served.trial.number == request.number:
+                    self._progress.hear(request)
                     return running.served.answer(request)
             raise RuntimeError(f"Trial {request.number} has ended, and can no longer be asked.")
 
@@ -94,6 +98,9 @@ class Coordinator:
 
     def _may_start(self) -> bool:
         options = self._options
+        if not self._stopped and self.recovery.was_asked_to_stop():
+            logger.info("`hf-ddp study stop` was run. The running trials will finish, and no new one starts.")
+            self.stop()
         out_of_time = options.timeout is not None and time.monotonic() - self._began >= options.timeout
         if self._stopped or self.failure or self.preempted or out_of_time or self._started == options.n_trials:
             return False
@@ -229,14 +236,6 @@ class Coordinator:
                 roots = record.get("roots") or [None]
                 finished |= {Folder(name, record.get("token"), root): None for name in names for root in roots}
         return [folder for folder in finished if folder.name not in needed]
-
-
-def best_trials(study: optuna.Study) -> list[FrozenTrial]:
-    if len(study.directions) > 1:
-        return study.best_trials
-    with suppress(ValueError):
-        return [study.best_trial]
-    return []
 
 
 def best_runs(study: optuna.Study, known_choices: Mapping[str, list[object]]) -> list[dict[str, Any]]:

@@ -32,7 +32,7 @@ class Options:
     catch: tuple[type[BaseException], ...] = ()
     callbacks: Iterable[Callable[[optuna.Study, FrozenTrial], None]] | None = None
     gc_after_trial: bool = False
-    show_progress_bar: bool = False
+    show_progress_bar: bool | None = None
     ranks_per_trial: int | None = None
     max_trials: int | None = None
     keep_checkpoints: str = "all"

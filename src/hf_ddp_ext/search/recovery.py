@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext.environments import network
 from hf_ddp_ext.log import logger, say_once, table
-from hf_ddp_ext.search import compat
+from hf_ddp_ext.search import compat, jobs
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ FORMAT_VERSION = 2
 MOST_TRIES = 3
 RENEW_S = 5.0
 LEASE_S = 60.0
-_RECORD, _LEASE = "hf_ddp_ext", "hf_ddp_ext:job:"
+_RECORD = "hf_ddp_ext"
 _PASSED_ON = ("deaths", "folders", "roots", "strangers", "token")
 _INHERITED = ("grid_id", "search_space")
 
@@ -47,6 +47,8 @@ class TrialRecovery:
         self._first_seen: dict[str, tuple[float, float]] = {}
         self._proven_alive: set[str] = set()
         self._swept, self._asked = time.monotonic(), (0, 0.0)
+        self.outlook: Callable[[], Mapping[str, object]] = dict
+        """Returns how far this job is. It is put in the lease, for `hf-ddp study status`."""
         self._closed = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, name="hf_ddp_ext-lease", daemon=True)
 
@@ -79,6 +81,9 @@ class TrialRecovery:
     def look_for_dead_jobs(self) -> None:
         if self._lasting and time.monotonic() - self._swept > RENEW_S:
             self._sweep()
+
+    def was_asked_to_stop(self) -> bool:
+        return self._lasting and self._id in jobs.asked_to_stop(self._study)
 
     def ask(self) -> tuple[optuna.Trial, dict[str, Any]]:
         """Begin a trial and sign it. The lease says first that one is being begun, in case the job dies between."""
@@ -140,15 +145,14 @@ class TrialRecovery:
     def _renew(self, ended: bool = False) -> None:
         lease = {"version": FORMAT_VERSION, "machine": network.machine(), "pid": os.getpid(), "ended": ended}
         lease |= {"born": psutil.Process().create_time(), "renewed": time.time(), "asked": list(self._asked)}
-        compat.set_study_attr(self._study, _LEASE + self._id, lease)
+        compat.set_study_attr(self._study, jobs.LEASE + self._id, {**lease, **self.outlook()})
 
     def _sweep(self) -> bool:
         """Fail and queue again the running trials of dead jobs. Returns whether some job's fate is still open."""
         self._swept = time.monotonic()
         running = self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
         running = [trial for trial in running if record_of(trial).get("job") != self._id]
-        attrs = compat.study_attrs(self._study) if running else {}
-        leases = {key.removeprefix(_LEASE): lease for key, lease in attrs.items() if key.startswith(_LEASE)}
+        leases = jobs.leases(self._study) if running else {}
         undecided = False
         for trial in running:
             owner = record_of(trial).get("job") or self._owner_of_unsigned(trial, leases)
@@ -160,14 +164,8 @@ class TrialRecovery:
         return undecided
 
     def _is_alive(self, owner: str, lease: dict[str, Any]) -> bool | None:
-        if lease["ended"]:
-            return False
-        if lease["machine"] == network.machine():
-            try:
-                process = psutil.Process(lease["pid"])
-                return abs(process.create_time() - lease["born"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return False
+        if (known := jobs.is_known_alive(lease)) is not None:
+            return known
         renewed, since = self._first_seen.setdefault(owner, (lease["renewed"], time.monotonic()))
         if renewed != lease["renewed"]:
             self._first_seen[owner] = (lease["renewed"], time.monotonic())

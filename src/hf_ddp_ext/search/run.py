@@ -14,7 +14,7 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import RankFailure, Report
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search import compat, folders, recovery, rpc, storage
+from hf_ddp_ext.search import compat, folders, progress, recovery, rpc, storage
 from hf_ddp_ext.search.active_trial import ActiveTrial
 from hf_ddp_ext.search.coordinator import Coordinator
 from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome
@@ -46,9 +46,9 @@ class _Summary:
 class Search:
     """One call of a search. `output_dir` is where all trials have their folders, if that is known in advance."""
 
-    def __init__(self, job: Job, options: Options, output_dir: str | None = None, as_lines: bool = True) -> None:
+    def __init__(self, job: Job, options: Options, output_dir: str | None = None, as_lines: bool | None = None) -> None:
         self._job, self._options, self._output_dir = job, options, output_dir
-        self._as_lines = as_lines and not options.show_progress_bar
+        self._as_lines = not progress.wants_bar(options.show_progress_bar, as_lines)
         self._name = f"search-{job.group.name}.{job.group.ops}"
         self._keys = job.store.under(self._name)
         self._coordinator: Coordinator | None = None
@@ -87,6 +87,8 @@ class Search:
     def _open(self, patcher: Patcher, setup: Mapping[str, str] | None) -> rpc.Client:
         options, job = self._options, self._job
         job.position.mark("opening the study")
+        patcher.enter_context(progress.quiet_optuna())
+        compat.hide_other_bars(patcher)
         if job.rank == 0:
             study = options.study or storage.open_study(options)
             compat.prepare(study)

@@ -31,7 +31,7 @@ def job_for(args: TrainingArguments) -> Job:
 def call(trainer: Trainer, name: str) -> Iterator[Job]:
     """Surround a call that all ranks must make."""
     job = job_for(trainer.args)
-    with job.call(name):
+    with job.call(name), trial_trainers.quiet_in_a_trial(trainer):
         builds_a_model = trainer.model_init is not None and name in ("train()", "hyperparameter_search()")
         strategies.choose(trainer, job.group).check_usable(builds_a_model)
         trial_trainers.enter(trainer)

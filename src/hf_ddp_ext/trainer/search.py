@@ -4,13 +4,13 @@ import copy
 import dataclasses
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import optuna
-from transformers import ProgressCallback, Trainer, TrainingArguments, set_seed
+from transformers import Trainer, TrainingArguments, set_seed
 from transformers.trainer_utils import BestRun, TrainOutput, default_hp_space_optuna, has_length
 
 from hf_ddp_ext.log import logger, nearest, say_once
@@ -66,7 +66,7 @@ def hyperparameter_search(
         setup, watch = _describe(trainer, job), FieldWatch(trainer)
         with Patcher() as patcher:
             patcher.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
-            patcher.enter_context(_without_progress_bars(trainer))
+            patcher.enter_context(trial_trainers.without_progress_bars(trainer))
 
             def objective(active: ActiveTrial) -> object:
                 if trainer.model is not None:
@@ -89,18 +89,6 @@ def hyperparameter_search(
         if not (trainer.args.load_best_model_at_end and _load_best(trainer, job, best[0], study)):
             _build_untrained(trainer, job)
         return best if len(study.directions) > 1 else best[0]
-
-
-@contextmanager
-def _without_progress_bars(trainer: Trainer) -> Iterator[None]:
-    callbacks = trainer.callback_handler.callbacks
-    bars = [(index, callback) for index, callback in enumerate(callbacks) if isinstance(callback, ProgressCallback)]
-    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ProgressCallback)]
-    try:
-        yield
-    finally:
-        for index, callback in bars:
-            callbacks.insert(index, callback)
 
 
 def _check(trainer: Trainer, job: Job, options: Options) -> None:

@@ -4,12 +4,12 @@ import gc
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from accelerate.utils.memory import clear_device_cache
-from transformers import Trainer, TrainingArguments
+from transformers import ProgressCallback, Trainer, TrainingArguments
 
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.log import logger
@@ -92,6 +92,23 @@ def training(trainer: Trainer, resume: str | Path | bool | None) -> Iterator[str
     except Exception:
         active.cleanup.callback(close_loggers, trainer)
         raise
+
+
+def quiet_in_a_trial(trainer: Trainer) -> AbstractContextManager[None]:
+    return without_progress_bars(trainer) if active_trial.current() else nullcontext()
+
+
+@contextmanager
+def without_progress_bars(trainer: Trainer) -> Iterator[None]:
+    """Take a trainer's own bars away for a while. A search has one bar, for all of its trials."""
+    callbacks = trainer.callback_handler.callbacks
+    bars = [(index, callback) for index, callback in enumerate(callbacks) if isinstance(callback, ProgressCallback)]
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ProgressCallback)]
+    try:
+        yield
+    finally:
+        for index, callback in bars:
+            callbacks.insert(index, callback)
 
 
 def earlier_checkpoint(active: ActiveTrial, folders: list[str]) -> str | None:

@@ -1,0 +1,26 @@
+"""How trials are described, alike on a search's console, in `hf-ddp study status` and in a report."""
+
+from contextlib import suppress
+
+import optuna
+from optuna.trial import FrozenTrial
+
+
+def best_trials(study: optuna.Study) -> list[FrozenTrial]:
+    """Return the best trial, or the Pareto front of several objectives. It is empty until a trial is complete."""
+    if len(study.directions) > 1:
+        return study.best_trials
+    with suppress(ValueError):
+        return [study.best_trial]
+    return []
+
+
+def printable(text: str) -> str:
+    """Spell out line ends and control characters, which a terminal would act on."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def short(value: object, limit: int = 60) -> str:
+    """Return a value as it is shown in one line or one cell."""
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    return printable(text if len(text) <= limit else f"{text[: limit - 3]}...")

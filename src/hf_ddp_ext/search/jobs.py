@@ -1,0 +1,46 @@
+"""The jobs that work on a study, as others see them in its system attributes, and asking them to stop.
+
+A job's lease is under "hf_ddp_ext:job:ID". A request to stop is under "hf_ddp_ext:stop", and names the jobs that it
+is for, so that a later job goes on with the study.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import optuna
+import psutil
+
+from hf_ddp_ext.environments import network
+from hf_ddp_ext.search import compat
+
+LEASE = "hf_ddp_ext:job:"
+_STOP, _STOP_VERSION = "hf_ddp_ext:stop", 1
+
+Lease = dict[str, Any]
+
+
+def leases(study: optuna.Study) -> dict[str, Lease]:
+    """Return the lease of each job that has ever begun a trial, by the job's id."""
+    attrs = compat.study_attrs(study)
+    return {key.removeprefix(LEASE): lease for key, lease in attrs.items() if key.startswith(LEASE)}
+
+
+def is_known_alive(lease: Lease) -> bool | None:
+    """Return whether a job lives, or None if it is on another machine and has not said that it has ended."""
+    if lease["ended"]:
+        return False
+    if lease["machine"] != network.machine():
+        return None
+    try:
+        process = psutil.Process(lease["pid"])
+        return bool(abs(process.create_time() - lease["born"]) < 2 and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def ask_to_stop(study: optuna.Study, ids: Iterable[str]) -> None:
+    compat.set_study_attr(study, _STOP, {"version": _STOP_VERSION, "jobs": sorted(ids)})
+
+
+def asked_to_stop(study: optuna.Study) -> list[str]:
+    return list(compat.study_attrs(study).get(_STOP, {}).get("jobs", ()))

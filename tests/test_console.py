@@ -1,0 +1,74 @@
+"""What a search prints: one bar, and one line for each finished trial."""
+
+import logging
+import re
+import warnings
+
+import datasets
+import optuna
+import pytest
+import transformers
+
+from hf_ddp_ext import PruningCallback, optimize
+from toys import EVALUATING, trainer
+
+
+def as_a_terminal_shows(path):
+    """The lines that are left when each carriage return has written over its line."""
+    lines = []
+    for written in path.read_bytes().decode().split("\n"):
+        line = ""
+        for part in written.split("\r"):
+            line = part + line[len(part) :]
+        lines += [line.rstrip()] if line.strip() else []
+    return lines
+
+
+def test_one_bar_stays_below_one_line_for_each_trial(ranks):
+    def body(rank):
+        def objective(trial):
+            rate = trial.suggest_float("rate", 0.01, 0.1)
+            datasets.Dataset.from_dict({"a": [1]}).map(dict)
+            list(transformers.logging.tqdm(range(2), desc="Loading weights"))
+            # With the flag on, torch warns from C++ on every rank, which no bar can make way for.
+            settings = {"disable_tqdm": False, "ddp_find_unused_parameters": False, **EVALUATING}
+            trainer(callbacks=[PruningCallback(trial, "loss")], **settings).train()
+            if rank == 0 and trial.number == 3:
+                optuna.logging.get_logger("optuna.samplers").warning("a sampler speaks")
+                warnings.showwarning("a library speaks", UserWarning, "library.py", 1)
+                raise KeyError("two\nlines \x1b[2J")
+            return rate
+
+        optuna.logging.set_verbosity(logging.INFO)
+        options = {"storage": "study.log", "load_if_exists": True, "catch": KeyError}
+        optimize(lambda trial: 1, 2, **options)
+        optimize(objective, 3, show_progress_bar=True, pruner=optuna.pruners.NopPruner(), **options)
+        bars_are_back = transformers.logging.is_progress_bar_enabled() and not datasets.are_progress_bars_disabled()
+        return optuna.logging.get_verbosity(), bars_are_back
+
+    assert ranks.agreed(body) == (logging.INFO, True)
+    lines = [line for line in as_a_terminal_shows(ranks.folder / "launch-1.log") if "gloo" not in line.lower()]
+    expected = [
+        r"\[hf_ddp_ext\] Trial 0 scored 1 \[1 of 2 done, best so far 1 \(trial 0\), 00:\d\d left\]",
+        r"\[hf_ddp_ext\] Trial 1 scored 1 \[2 of 2 done.*",
+        r"\[hf_ddp_ext\] Trial 2 scored \S+ with rate=\S+",
+        r"\[W .*\] a sampler speaks",
+        r"library.py:1: UserWarning: a library speaks",
+        r"\[hf_ddp_ext\] Trial 3 failed with rate=\S+: Rank 0 .*KeyError: .*lines.*",
+        r"\[hf_ddp_ext\] Trial 4 scored \S+ with rate=\S+",
+        r"100%\|[^|]+\| 3 of 3 done, best so far \S+ \(trial [24]\), 00:00 left",
+    ]
+    assert re.fullmatch("\n".join(expected), "\n".join(lines)), "\n".join(lines)
+    assert "; trial 4 at step 2" in ranks.output
+
+
+@pytest.mark.parametrize(("is_terminal", "option", "has_bar"), [(1, None, True), (1, False, False), (0, None, False)])
+def test_optimize_shows_its_bar_on_a_terminal(ranks, is_terminal, option, has_bar):
+    def body(rank):
+        import os
+
+        os.isatty = lambda descriptor: bool(is_terminal)
+        optimize(lambda trial: 1, 1, show_progress_bar=option)
+
+    ranks.run(body, 1)
+    assert ("100%|" in ranks.output) == has_bar and "Trial 0 scored 1" in ranks.output
