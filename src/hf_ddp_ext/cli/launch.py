@@ -1,6 +1,7 @@
 """`hf-ddp launch`: torch's elastic launcher, after the checks that it would hang without."""
 
 import functools
+import logging
 import os
 import sys
 import threading
@@ -28,8 +29,8 @@ that they agree, and that they reach each other. It exits with the code of the f
   --master-port PORT      a free port there (default: 29500; on one host, any free port)
   --max-restarts N        how often to start all ranks again after a failure
 
-All other flags of `torchrun --help` work too, spelt with - or with _. As with torchrun, each of several ranks gets
-one thread unless OMP_NUM_THREADS is set.
+As under torchrun, each of several processes gets one thread unless OMP_NUM_THREADS is set.
+All other flags of `torchrun --help` work too, spelt with - or with _.
 """
 _DEFAULT_PORT = 29500
 
@@ -60,12 +61,11 @@ def start(args: Namespace, command: str = "hf-ddp launch") -> int:
     from hf_ddp_ext.distributed.rendezvous import TIMEOUT_VARIABLE, JoinError
     from hf_ddp_ext.distributed.start import join_timeout
 
-    if "OMP_NUM_THREADS" not in os.environ and run.determine_local_world_size(args.nproc_per_node) > 1:
-        os.environ["OMP_NUM_THREADS"] = "1"  # torchrun's own default, which it would announce in a banner
     try:
         limit = join_timeout(args.join_timeout)
         os.environ[TIMEOUT_VARIABLE] = str(limit)
         _work_without_libuv()
+        logging.getLogger(run.__name__).addFilter(lambda record: "OMP_NUM_THREADS" not in str(record.msg))
         with _gathered(args, limit, *run.parse_min_max_nnodes(args.nnodes)):
             run.run(args)
     except (SetupError, JoinError, RendezvousError) as error:

@@ -39,7 +39,9 @@ class Command:
         if is_module := words[:1] == ["-m"]:
             del words[0]
         first, *arguments = words or [""]
-        is_launcher = any(word == "${program}" or (word.endswith(".py") and first != "${program}") for word in arguments)
+        is_launcher = any(
+            word == "${program}" or (word.endswith(".py") and first != "${program}") for word in arguments
+        )
         if is_launcher or not (is_module or first == "${program}" or first.endswith(".py")):
             raise SweepFileError(
                 f"command must start a Python script or module, not {first!r}: trials run inside the ranks of the "
@@ -101,4 +103,6 @@ def for_shell(words: Sequence[str]) -> str:
     if sys.platform != "win32":
         return shlex.join(words)
     quoted = ("'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'" for word in words)
-    return " ".join(word if re.fullmatch(r"[\w=./\\:-]+", word) else safe for word, safe in zip(words, quoted, strict=True))
+    return " ".join(
+        word if re.fullmatch(r"[\w=./\\:-]+", word) else safe for word, safe in zip(words, quoted, strict=True)
+    )

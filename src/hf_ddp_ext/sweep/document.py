@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TypeAlias
 
+import chardet
 import yaml
 
 from hf_ddp_ext.environments.placement import SetupError
@@ -22,6 +23,8 @@ Value: TypeAlias = "bool | int | float | str | list[Value] | dict[str, Value] | 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17}|[1-9][0-9]{0,2}(_[0-9]{3}){1,5})")
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_MARGINS = re.compile(r"^[ \t\xa0]+|(?<![ \t\xa0])[ \t\xa0]+(?=\r?$)", re.MULTILINE)
 _TOO_DEEP = f"It is nested more than {MOST_DEPTH} levels deep."
 
 
@@ -35,7 +38,10 @@ def load(path: Path) -> Value:
             data = file.read(MOST_BYTES + 1)
         if len(data) > MOST_BYTES:
             raise SweepFileError(f"It is larger than {MOST_BYTES:,} bytes. Give a range in place of a long list.")
-        return _from_json(data) if path.suffix.lower() == ".json" else _from_yaml(data)
+        text = data.decode(chardet.detect(data, include_encodings=_ENCODINGS)["encoding"] or "utf-8")
+        # Editors indent with tabs and web pages with no-break spaces, and PyYAML takes neither.
+        text = _MARGINS.sub(lambda margin: margin[0].replace("\xa0", " ").expandtabs(4), text)
+        return _from_json(text) if path.suffix.lower() == ".json" else _from_yaml(text)
     except OSError as error:
         raise SweepFileError(f"It cannot be read: {error.strerror}.") from None
     except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
@@ -57,13 +63,13 @@ def scalar(text: str) -> Value:
     return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)
 
 
-def _from_json(data: bytes) -> Value:
+def _from_json(text: str) -> Value:
     def depth(value: Value) -> int:
         parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
         return 0 if parts is None else 1 + max(map(depth, parts), default=0)
 
     try:
-        document: Value = json.loads(data, object_pairs_hook=_without_repeats, parse_int=scalar)
+        document: Value = json.loads(text, object_pairs_hook=_without_repeats, parse_int=scalar)
         if depth(document) <= MOST_DEPTH:
             return document
     except RecursionError:
@@ -80,9 +86,9 @@ def _without_repeats(pairs: list[tuple[str, Value]]) -> dict[str, Value]:
     return mapping
 
 
-def _from_yaml(data: bytes) -> Value:
+def _from_yaml(text: str) -> Value:
     depth = 0
-    for event in yaml.parse(data, yaml.BaseLoader):
+    for event in yaml.parse(text, yaml.BaseLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MOST_DEPTH:
             raise SweepFileError(_TOO_DEEP)
@@ -107,7 +113,7 @@ def _from_yaml(data: bytes) -> Value:
             mapping |= {key: part for key, part in Section(other, "<<").values.items() if key not in mapping}
         return mapping
 
-    root = yaml.compose(data, yaml.BaseLoader)
+    root = yaml.compose(text, yaml.BaseLoader)
     return root and plain(root, 1)
 
 

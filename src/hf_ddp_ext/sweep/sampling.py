@@ -9,10 +9,10 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from hf_ddp_ext.sweep import false_starts
 from hf_ddp_ext.sweep.document import Value
 from hf_ddp_ext.sweep.file import Hyperband, SweepFile, is_constant
 from hf_ddp_ext.sweep.parameters import Choices, Parameter, Stored
+from hf_ddp_ext.sweep.record import Record
 
 RANDOM_TRIALS = 10
 """With the method bayes, this many trials are drawn at random before the scores are used."""
@@ -100,7 +100,7 @@ class GridSampler(optuna.samplers.RandomSampler):
 
     def _free_point(self, study: optuna.Study, asking: int | None = None) -> Point | None:
         """A point that has had only a false start comes last, so that a few bad points cannot block the rest."""
-        forgiven = false_starts.numbers(study)
+        forgiven = set(Record.of(study).false_starts)
         taken: set[Point] = set()
         tried: dict[Point, int] = {}
         for trial in study.get_trials(deepcopy=False):
