@@ -86,7 +86,7 @@ def _read(line: CommandLine) -> "tuple[Script, SweepFile]":
         script, rest = Script(rest[0], is_module), rest[1:]
     if script is None:
         raise SetupError(
-            f"Name the script right after {line.rest[0]}, or as `program` in it. The flags of hf-ddp go before the file."
+            f"Name the script right after {line.rest[0]}, or as `program` in it. Flags of hf-ddp go before the file."
         )
     script.check()
     file.command.arguments += rest

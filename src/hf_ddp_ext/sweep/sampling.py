@@ -137,7 +137,7 @@ class GridSampler(optuna.samplers.RandomSampler):
 
 
 class HyperbandPruner(optuna.pruners.SuccessiveHalvingPruner):
-    """At each band, keeps the best 1/eta of the trials. Bands count loggings of the metric, where Optuna counts steps."""
+    """At each band, keeps the best 1/eta of the trials. Bands count loggings of the metric, and not steps."""
 
     def __init__(self, settings: Hyperband) -> None:
         super().__init__(min_resource=settings.first_band, reduction_factor=settings.eta)

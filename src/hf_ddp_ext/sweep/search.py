@@ -70,7 +70,7 @@ class Sweep:
         except (SetupError, SearchRefused) as error:
             code = 2
             if job.rank == 0:
-                logger.error(error.report.cause.partition(": ")[2] if hasattr(error, "report") else str(error))
+                logger.error(str(error))
                 if self._study:
                     self._failures.forgive(self._study)
         if job.size == 1:
@@ -85,9 +85,14 @@ class Sweep:
             divisors = ", ".join(str(each) for each in range(1, job.size + 1) if job.size % each == 0)
             raise SetupError(f"--ranks-per-trial {size} does not divide the job's {job.size} ranks. Use {divisors}.")
         with job.call("the start of the sweep"):
-            findings = self._probe()
-            limits = self._open_study() if job.rank == 0 else {}
-            job.group.barrier("the check of the script and the study")
+            try:
+                findings, problem = self._probe(), ""
+                limits = self._open_study() if job.rank == 0 else {}
+            except SetupError as error:
+                problem = str(error)
+            problems = job.group.all_gather_object("the check of the script and the study", problem)
+        if any(problems):
+            raise SetupError(next(filter(None, problems)))
         from hf_ddp_ext.sweep.trial import Objective  # only now, so that the script is the first to import transformers
 
         stops_early = bool(file.hyperband or flags.scheduler)
