@@ -104,7 +104,7 @@ def test_classes_from_before_and_after_take_the_fields_and_users_of_the_package_
         (["--nproc-per-nod3", "2", UNEDITED], {}, "Did you mean '--nproc-per-node'"),
         (["--no-python", UNEDITED], {}, "leave out --no-python"),
         (["--nproc-per-node=2", UNEDITED], {"TORCHELASTIC_RUN_ID": "1"}, "each would start a job of its own"),
-        (["--nproc=2", UNEDITED], {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}, "a job of its own"),
+        (["--nproc-per=2", UNEDITED], {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}, "a job of its own"),
     ],
 )
 def test_wrong_usage(caplog, monkeypatch, words, env, message):

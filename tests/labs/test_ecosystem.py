@@ -14,6 +14,7 @@ from commands import PROJECT, SCRIPT, results_in, succeed
 from harness import free_port
 from hf_ddp_ext import DDPArgumentsMixin, DDPCallback
 from test_examples import save_tiny
+from test_run import TRAINING, UNEDITED, result_in
 from toys import close_to, weights
 
 WORDS = ["the", "door", "is", "on", "my", "lights", "will", "play"]
@@ -190,4 +191,9 @@ def test_a_new_environment_outside_the_checkout(tmp_path, source):
     assert "No problems found" in succeed([python.with_name("hf-ddp"), "doctor"], tmp_path, alone)
     succeed([python.with_name("hf-ddp"), "launch", "--nproc-per-node", "2", SCRIPT, "search"], tmp_path, alone)
     assert results_in(tmp_path)[1].startswith("2 ranks COMPLETE FAIL COMPLETE PRUNED")
+    if source == "wheel":
+        (tmp_path / "sweep.yaml").write_text("method: grid\nparameters: {width: {values: [2, 3]}}")
+        words = ["sweep", "--nproc-per-node", "2", "sweep.yaml", UNEDITED, *TRAINING, "--output_dir=swept"]
+        output = succeed([python.with_name("hf-ddp"), *words], tmp_path, alone, deadline=400)
+        assert "is the best" in output and result_in(tmp_path / "swept" / "run-1" / "trainer-0")["width"] == 3
     assert list(tmp_path.glob("env/lib/*/site-packages/hf_ddp_ext/py.typed"))

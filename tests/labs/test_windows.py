@@ -10,7 +10,9 @@ from filelock import FileLock
 import lab
 import toys
 from commands import PROJECT, SCRIPT, Command, results_in
+from hf_ddp_ext.search.storage import load_study
 from test_examples import save_tiny
+from test_run import TRAINING, UNEDITED, result_in
 
 PYTHON = Path(os.environ.get("WINDOWS_PYTHON", lab.LABS / "windows"))
 
@@ -19,7 +21,7 @@ def windows(path):
     return "Z:" + str(path).replace("/", "\\")
 
 
-def launch(folder, script, *words):
+def launch(folder, script, *words, command="launch"):
     lab.need_programs("wine")
     lab.need((PYTHON / "ready").exists(), "Windows Python")
     env = lab.NO_PROXY | {
@@ -31,13 +33,13 @@ def launch(folder, script, *words):
         "PYTHONPATH": windows(PROJECT / "src"),
         "PYTHONDONTWRITEBYTECODE": None,
     }
-    flags = ["-m", "hf_ddp_ext", "launch", "--nproc-per-node", "2", windows(script), *words]
+    flags = ["-m", "hf_ddp_ext", command, "--nproc-per-node", "2", windows(script), *words]
     # Python cannot start there unless its output is a pipe.
     piped = ["bash", "-c", 'set -o pipefail; "$@" 2>&1 | cat', "bash", "wine", PYTHON / "python.exe", *flags]
     # A prefix has one Wine server, which cannot serve a second namespace and ends with the first.
     with FileLock(PYTHON / "in-use"):
-        command = Command(lab.isolated(piped), folder, env)
-        return command.wait(600), command.output
+        running = Command(lab.isolated(piped), folder, env)
+        return running.wait(600), running.output
 
 
 @pytest.mark.parametrize(
@@ -48,6 +50,18 @@ def test_a_search_with_a_journal(tmp_path, job, ends):
     assert code == 0 and "Windows has no NCCL" in output, output
     count, result = results_in(tmp_path)
     assert count == 2 and result.startswith(f"2 ranks {ends}")
+
+
+def test_a_sweep_of_an_unedited_script(tmp_path):
+    text = "method: grid\nparameters:\n  fault: {values: ['', raise, none]}\n  note: {value: \"it's 5% & é\"}\n"
+    (tmp_path / "sweep.yaml").write_text(text, encoding="utf-16", newline="\r\n")
+    words = [windows(UNEDITED), *TRAINING, "--output_dir=out"]
+    code, output = launch(tmp_path, tmp_path / "sweep.yaml", *words, command="sweep")
+    assert code == 0 and "'--note=it''s 5% & " in output, output
+    trials = load_study(tmp_path / "out" / "study.log", "sweep").trials
+    assert [trial.state.name for trial in trials] == ["COMPLETE", "FAIL", "COMPLETE"]
+    result = result_in(tmp_path / "out" / "run-2" / "trainer-0")
+    assert (result["loss"], result["ranks"], result["note"]) == (trials[0].value, 2, "it's 5% & é")
 
 
 def test_a_hang_is_reported(tmp_path):

@@ -67,12 +67,15 @@ class Sweep:
             with compat.keeping_default_group():
                 self._search()
             code = self._conclude() if job.rank == 0 else 0
-        except (SetupError, SearchRefused) as error:
+        except SetupError as error:
             code = 2
             if job.rank == 0:
                 logger.error(str(error))
-                if self._study:
-                    self._failures.forgive(self._study)
+        except SearchRefused:
+            code = 2
+            if self._study:
+                self._failures.forgive(self._study)
+                logger.error("The sweep has stopped. Correct the error above, and run the command again.")
         if job.size == 1:
             return code
         with job.call("the end of the sweep"):  # a launcher would end rank 0 before it has spoken

@@ -103,7 +103,8 @@ class _Logged(TrainerCallback):
 
     def why_missing(self, verb: str) -> str:
         wanted = self.metric.name
-        found = f"It has logged {', '.join(self.values)}." if self.values else "No Trainer has logged anything."
+        names = [name for name in self.values if not name.endswith(("_runtime", "_per_second"))]
+        found = f"It has logged {', '.join(names)}." if names else "No Trainer has logged anything."
         if self.metric.is_from_training:
             remedy = " Trainer logs the training loss every --logging_steps steps."
         elif not any(name.startswith("eval_") for name in self.values):
@@ -111,7 +112,7 @@ class _Logged(TrainerCallback):
         else:
             remedy = ""
         close = nearest(wanted.removeprefix("train/").replace("/", "_"), self.values)
-        return f"The script {verb} the sweep's metric {wanted!r}.{close} {found}{remedy}"
+        return f"The script {verb} the sweep's metric {wanted!r}.{close}{remedy} {found}"
 
 
 class _Reporter(PruningCallback):

@@ -1,0 +1,196 @@
+"""Reading sweep files, and drawing values from them. No process is started."""
+
+import json
+import math
+import random
+import statistics
+
+import optuna
+import pytest
+import yaml
+
+from commands import PROJECT
+from hf_ddp_ext import cli
+from hf_ddp_ext.runner.script import Script
+from hf_ddp_ext.sweep import sampling
+from hf_ddp_ext.sweep.document import MOST_BYTES, SweepFileError
+from hf_ddp_ext.sweep.file import read
+
+CLEAN = """\
+# Für später
+method: grid
+metric:
+  name: eval/loss
+parameters:
+  rate:
+    values: [1e-5, 2.5E-4, 10_000, 010, no, "3", café, null]
+"""
+RATES = [1e-5, 2.5e-4, 10000, "010", "no", "3", "café", None]
+
+
+@pytest.fixture
+def file_of(tmp_path):
+    def write_and_read(content, name="sweep.yaml"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read(tmp_path / name)
+
+    return write_and_read
+
+
+def one(entry, method="random"):
+    return f"method: {method}\nparameters:\n  x: {entry}\n"
+
+
+def drawn(file, count):
+    study = optuna.create_study(sampler=sampling.sampler_for(file))
+    for _ in range(count):
+        trial = study.ask()
+        yield sampling.values_of(file, lambda name, each: sampling.suggest(trial, name, each))  # noqa: B023
+        study.tell(trial, trial.number % 3)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("  ", "\t").replace("\n", "\t\n"),
+        CLEAN.replace("  ", "\xa0\xa0"),
+        f"---\n{CLEAN}...\n",
+    ],
+    ids=["clean", "bom", "utf-16", "cp1252", "cr", "tabs", "no-break spaces", "markers"],
+)
+def test_a_file_reads_alike_however_it_was_saved(file_of, content):
+    file = file_of(content)
+    assert file.parameters["rate"].stored == RATES and "eval_loss" in file.metric.spellings
+
+
+def test_json_and_anchors(file_of):
+    text = json.dumps({"method": "grid", "parameters": {"rate": {"values": RATES}}}, indent="\t")
+    assert file_of(text.encode("utf-16"), "sweep.json").parameters == file_of(text).parameters
+    assert file_of(text).parameters == file_of(CLEAN).parameters
+    merged = file_of("method: grid\nparameters: {a: &a {min: 1, max: 3}, b: {<<: *a, max: 5}}")
+    assert merged.grid_size == 15
+
+
+BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "must hold keys and values"),
+        (CLEAN.replace("method", "methd"), "'methd' is not supported. Did you mean 'method'"),
+        (CLEAN + "controller: {type: local}", "'controller' is not supported"),
+        (CLEAN.replace("grid", "Bayesian"), "Did you mean 'bayes'"),
+        (CLEAN.replace("name:", "goal: maximise\n  name:"), "metric.goal must be .* Did you mean 'maximize'"),
+        (CLEAN + "method: random", "'method' stands twice"),
+        (CLEAN + "run_cap: 2.5", "run_cap must be a whole number"),
+        (CLEAN + "early_terminate: {type: hyperband}", "needs min_iter"),
+        (CLEAN + "command: [torchrun, '${program}', '${args}']", "launcher flags"),
+        (CLEAN + "command: [python, -m, torch.distributed.run, a.py, '${args}']", "launcher flags"),
+        (CLEAN + "command: [python, a.py, '${args_json_file}']", "is not supported. Did you mean"),
+        (CLEAN + "command: [python, a.py]", r"must have \$\{args\} once"),
+        (CLEAN + "  output_dir: {values: [a, b]}", "output_dir cannot be searched"),
+        (CLEAN + "  --seed: {value: 1}", "without its dashes"),
+        (CLEAN + " seed: 1", "Line 8 is not valid YAML"),
+        (one("[1, 2]"), "parameters.x must hold keys and values, such as values"),
+        (one("{values: []}"), "a list with at least one entry"),
+        (one("{vaules: [1]}"), "Did you mean 'values'"),
+        (one("{values: [[a, --push_to_hub]]}"), "would be a flag"),
+        (one("{values: [1, 2], probabilities: [0.5, 0.7]}"), "2 numbers that add up to 1"),
+        (one("\n    min: 0,001\n    max: 1"), "x.min must be a number such as 3, 0.01 or 1e-5, not '0,001'"),
+        (one("{min: 1, max: 1e999}"), "x.max must be a number"),
+        (one("{min: 3, max: 1}"), "Swap them"),
+        (one("{min: 0, max: 8, q: 2}"), "x.q does not go with the distribution int_uniform"),
+        (one("{min: 0.0, max: 1}", "grid"), "A grid cannot walk the values of 'x'"),
+        (one("{distribution: log_uniform, min: 1e-5, max: 1e-3}"), "Use log_uniform_values"),
+        (one("{distribution: log_uniform_values, min: 0, max: 1}"), "x.min must be above 0"),
+        (one("{distribution: q_uniform, min: 0.1, max: 0.5}"), "x.q must be small enough"),
+        (one("!!python/object/apply:print [1]"), "Line 3 has the YAML tag"),
+        ("#" * (MOST_BYTES + 1), "larger than"),
+        ("[" * MOST_BYTES, "nested more than"),
+        ("a: &a [*a]", "nested more than"),
+        (BOMB, "anchors expand"),
+        (b"\x80\x02\0\x01\xff\0\0\x07", "not Unicode text"),
+    ],
+    ids=lambda value: "" if len(value) > 45 else None,
+)
+def test_a_mistake_is_named(file_of, content, message):
+    with pytest.raises(SweepFileError, match=f"sweep.yaml: .*{message}"):
+        file_of(content)
+
+
+@pytest.mark.parametrize(("content", "message"), [("[" * 9999, "nested more than"), ('{\n"a": 1,}', "Line 2 is not")])
+def test_a_mistake_in_json_is_named(file_of, content, message):
+    with pytest.raises(SweepFileError, match=message):
+        file_of(content, "sweep.json")
+
+
+@pytest.mark.parametrize(
+    ("entry", "low", "median", "high"),
+    [
+        ("{min: 1, max: 5}", 1, 3, 5),
+        ("{min: 1, max: 5.0}", 1, 3.0, 5),
+        ("{distribution: q_uniform, min: 0.1, max: 0.5, q: 0.1}", 0.1, 0.3, 0.5),
+        ("{distribution: log_uniform_values, min: 1e-3, max: '1e-1'}", 1e-3, 1e-2, 1e-1),
+        ("{distribution: log_uniform, min: -3, max: -1}", math.exp(-3), math.exp(-2), math.exp(-1)),
+        ("{distribution: inv_log_uniform, min: 1, max: 3}", math.exp(-3), math.exp(-2), math.exp(-1)),
+        ("{distribution: inv_log_uniform_values, min: 0.1, max: 10}", 0.1, 1.0, 10),
+        ("{distribution: q_log_uniform_values, min: 8, max: 128, q: 8}", 8, 32, 128),
+        ("{distribution: normal, mu: 10, sigma: 2}", 0, 10.0, 20),
+        ("{distribution: q_normal, mu: 10}", 5, 10, 15),
+        ("{distribution: log_normal}", math.exp(-5), 1.0, math.exp(5)),
+        ("{distribution: q_log_normal, mu: 2, sigma: 0.5}", 1, 7, 90),
+        ("{distribution: beta, a: 2, b: 1}", 0, math.sqrt(0.5), 1),
+        ("{values: [1, 2, 3], probabilities: [0.1, 0.2, 0.7]}", 1, 3, 3),
+    ],
+)
+def test_each_distribution(file_of, entry, low, median, high):
+    generator, parameter = random.Random(0), file_of(one(entry)).parameters["x"]
+    values = [parameter.draw(generator) for _ in range(2001)]
+    assert statistics.median(values) == pytest.approx(median, rel=0.1)
+    values += [each["x"] for method in ("random", "bayes") for each in drawn(file_of(one(entry, method)), 12)]
+    assert all(low <= value <= high and type(value) is type(median) for value in values)
+    assert "q_" not in entry or max(len(str(value)) for value in values) <= 3
+
+
+def test_a_huge_grid_is_walked_without_being_built(file_of):
+    file = file_of(one("{min: 0, max: 999999999999}", "grid") + "  y: {values: [[a, b], {c: 1}, '[]']}")
+    assert file.grid_size == 3 * 10**12
+    assert [file.command.flags(values) for values in drawn(file, 4)] == [
+        ["--x=0", "--y", "a", "b"],
+        ["--x=0", '--y={"c": 1}'],
+        ["--x=0", "--y=[]"],
+        ["--x=1", "--y", "a", "b"],
+    ]
+
+
+def test_the_command_and_the_bands(file_of, monkeypatch):
+    monkeypatch.setenv("DATA", "a b")
+    words = ["${env}", "${interpreter}", "-m", "${program}", "--data=${envvar:DATA}", 3, "${args_no_boolean_flags}"]
+    more = {"program": "my.module", "command": words}
+    file = file_of(CLEAN + yaml.dump(more | {"early_terminate": {"type": "hyperband", "max_iter": 27, "s": 2}}))
+    assert (file.command.script, file.command.arguments) == (Script("my.module", True), ["--data=a b", "3"])
+    assert file.command.flags({"a": True, "b": False, "c": None, "d": -1}) == ["--a", "--d=-1"]
+    assert (file.hyperband.first_band, file.hyperband.eta, file.hyperband.end) == (3, 3, 27)
+
+
+EXAMPLE = str(PROJECT / "examples" / "run_summarization" / "sweep.yaml")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["missing.yaml"], "missing.yaml: It cannot be read"),
+        ([__file__, EXAMPLE], "The sweep file comes first"),
+        ([EXAMPLE, "missing.py"], "There is no script"),
+        (["--scheduler=halving", EXAMPLE], "both stop trials early"),
+        (["--cuont", "3", EXAMPLE], "Did you mean '--count'"),
+    ],
+)
+def test_wrong_usage(caplog, words, message):
+    assert cli.main(["sweep", *words]) == 2 and message in caplog.text
