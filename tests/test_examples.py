@@ -107,3 +107,12 @@ def test_summarization_trains_resumes_and_predicts_the_same_on_any_ranks(ranks):
         ranks.run(summarize([*words, "--output_dir=texts", "--val_max_target_length=6", "--report_to=none"]), count)
         texts.append((ranks.folder / "texts" / "generated_predictions.txt").read_text())
     assert texts[0] == texts[1] and texts[0].count("\n") == 7
+
+
+def test_a_sagemaker_job_asks_for_the_versions_that_the_project_supports(tmp_path):
+    from run_summarization import launch_sagemaker
+
+    asked = (launch_sagemaker.stage(tmp_path) / "requirements.txt").read_text().split()
+    project = (launch_sagemaker.PROJECT / "pyproject.toml").read_text()
+    assert [each for each in asked if f'"{each}"' not in project] == []
+    assert any(each.startswith("optuna") for each in asked) and any(each.startswith("chardet") for each in asked)

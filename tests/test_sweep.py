@@ -8,9 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
+import toys
 from hf_ddp_ext import cli
 from hf_ddp_ext.search.storage import load_study
+from test_examples import save_tiny
 from test_run import TRAINING, UNEDITED, result_in
+from test_sweep_file import EXAMPLE
 
 ARGS = [UNEDITED, *TRAINING, "--per_device_train_batch_size=4", "--output_dir", "out"]
 EVALUATING = ["--eval_strategy=steps", "--eval_steps=2"]
@@ -232,3 +235,14 @@ def test_a_script_without_argparse_and_two_trainings_in_its_folder(ranks):
         "trainer-0",
         "trainer-1",
     ]
+
+
+def test_the_summarization_example_has_a_sweep(ranks):
+    model = save_tiny(toys.translator(), ranks.folder / "tiny")
+    words = [f"--model_name_or_path={model}", "--max_target_length=4", "--max_train_samples=8", "--max_eval_samples=2"]
+    command(
+        ranks, ["sweep", "--count=2", EXAMPLE, *words, "--num_train_epochs=1", "--report_to=none", "--output_dir=out"]
+    )
+    first = trials(ranks)[0]
+    assert len(trials(ranks)) == 2 and "FAIL" not in states(ranks)
+    assert first.value == json.loads((folder(ranks, 0) / "eval_results.json").read_text())["eval_rougeL"]

@@ -38,7 +38,8 @@ def stage(folder: Path) -> Path:
     skip = shutil.ignore_patterns("__pycache__")
     for part in ("examples/common", "examples/run_summarization", "src/hf_ddp_ext"):
         shutil.copytree(PROJECT / part, folder / Path(part).name, ignore=skip)
-    needs = ["transformers>=4.57,<6", "accelerate>=1.10", "optuna>=4.3", "datasets>=3", "psutil", "rouge-score"]
+    needs = ["transformers>=4.57,<6", "accelerate>=1.10,<2", "optuna>=4.3,<6", "sqlalchemy>=2", "psutil>=5.9"]
+    needs += ["chardet>=7.8", "datasets>=3", "rouge-score>=0.1.2"]
     (folder / "requirements.txt").write_text("\n".join(needs) + "\n")
     # The toolkit wants its entry point at the top of the folder.
     starter = "import sys\n\nfrom run_summarization.run_summarization import main\n\nmain(sys.argv[1:])\n"

@@ -81,7 +81,7 @@ def _patch_arguments(base: type["TrainingArguments"]) -> None:
         if not issubclass(cls, DDPFields):
             _wrap_post_init(cls)
 
-    base.__init_subclass__ = classmethod(init_subclass)
+    base.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
 
 
 def _with_subclasses(base: type["TrainingArguments"]) -> list[type["TrainingArguments"]]:

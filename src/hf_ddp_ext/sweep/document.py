@@ -93,7 +93,9 @@ def _from_yaml(text: str) -> Value:
         if depth > MOST_DEPTH:
             raise SweepFileError(_TOO_DEEP)
         if tag := getattr(event, "tag", None):
-            raise SweepFileError(f"Line {event.start_mark.line + 1} has the YAML tag {tag!r}. Write a plain value.")
+            raise SweepFileError(
+                f"Line {getattr(event.start_mark, 'line', 0) + 1} has the YAML tag {tag!r}. Write a plain value."
+            )
     budget = iter(range(MOST_VALUES))
 
     def plain(node: yaml.Node, depth: int) -> Value:
@@ -114,7 +116,7 @@ def _from_yaml(text: str) -> Value:
         return mapping
 
     root = yaml.compose(text, yaml.BaseLoader)
-    return root and plain(root, 1)
+    return None if root is None else plain(root, 1)
 
 
 class Section:

@@ -48,7 +48,7 @@ def values_of(file: SweepFile, stored: Callable[[str, Parameter], Stored]) -> di
 
 
 def sampler_for(file: SweepFile) -> optuna.samplers.BaseSampler:
-    return {"grid": GridSampler, "random": RandomSampler, "bayes": BayesSampler}[file.method](file.searched)  # type: ignore[no-any-return]
+    return {"grid": GridSampler, "random": RandomSampler, "bayes": BayesSampler}[file.method](file.searched)
 
 
 def pruner_for(file: SweepFile) -> optuna.pruners.BasePruner:
@@ -75,8 +75,9 @@ class BayesSampler(optuna.samplers.TPESampler):
 
     def sample_independent(self, study: optuna.Study, trial: FrozenTrial, name: str, kind: BaseDistribution) -> object:
         scored = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
-        sampler = self._first if len(scored) < RANDOM_TRIALS else super()
-        return sampler.sample_independent(study, trial, name, kind)
+        if len(scored) < RANDOM_TRIALS:
+            return self._first.sample_independent(study, trial, name, kind)
+        return super().sample_independent(study, trial, name, kind)
 
 
 class GridSampler(optuna.samplers.RandomSampler):

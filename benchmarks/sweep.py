@@ -1,0 +1,64 @@
+"""A sweep of 12 trials on two ranks, beside a loop that starts torchrun for each. The target is 3 times as fast.
+
+python benchmarks/sweep.py
+"""
+
+import itertools
+import json
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import shared
+
+TARGET = 3
+GRID = {"learning_rate": [3e-4, 1e-3, 3e-3, 1e-2], "hidden_size": [16, 32, 64]}
+FIXED = ["--use_cpu", "--report_to=none", "--disable_tqdm=True", "--max_steps=40", "--save_strategy=no"]
+
+
+@dataclass
+class ModelOptions:
+    hidden_size: int = 32
+
+
+def train() -> None:
+    """The script under test, which uses stock transformers only. It teaches a BERT of two layers to find a token."""
+    import torch
+    import transformers
+
+    parser = transformers.HfArgumentParser([transformers.TrainingArguments, ModelOptions])
+    args, options = parser.parse_args_into_dataclasses(sys.argv[2:])
+    transformers.set_seed(args.seed)
+    rows = [{"input_ids": ids, "labels": int(7 in ids)} for ids in torch.randint(1, 24, (704, 16))]
+    sizes = {"hidden_size": options.hidden_size, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 24}
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BertConfig(**sizes, **no_dropout, num_attention_heads=2)
+    model = transformers.BertForSequenceClassification(config)
+    trainer = transformers.Trainer(model, args, train_dataset=rows[64:], eval_dataset=rows[:64])
+    trainer.train()
+    trainer.save_metrics("eval", trainer.evaluate())
+    trainer.save_model()
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder, script = Path(name), [__file__, "train", *FIXED]
+        parameters = {name: {"values": values} for name, values in GRID.items()}
+        (folder / "sweep.json").write_text(json.dumps({"method": "grid", "parameters": parameters}))
+        sweep = [sys.executable, "-m", "hf_ddp_ext", "sweep", "--nproc-per-node=2", str(folder / "sweep.json")]
+        ours = shared.timed([[*sweep, *script, f"--output_dir={folder}"]], folder / "log")
+        loop, differences = 0.0, []
+        for number, point in enumerate(itertools.product(*GRID.values())):
+            alone, swept = folder / f"alone-{number}", folder / f"run-{number}" / "trainer-0"
+            values = [f"--{name}={value}" for name, value in zip(GRID, point, strict=True)]
+            loop += shared.timed([[*shared.two_ranks(), *script, *values, f"--output_dir={alone}"]], folder / "log")
+            first, second = (json.loads((each / "eval_results.json").read_text()) for each in (alone, swept))
+            differences.append(abs(first["eval_loss"] - second["eval_loss"]))
+    print(f"loop over torchrun {loop:.0f} s, hf-ddp sweep {ours:.0f} s: {loop / ours:.1f} times as fast")
+    print(f"the scores differ by at most {max(differences):.1g}")
+    sys.exit(loop / ours < TARGET or max(differences) > 1e-4)
+
+
+if __name__ == "__main__":
+    train() if sys.argv[1:2] == ["train"] else main()
