@@ -58,7 +58,7 @@ def drawn(file, count):
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("  ", "\t").replace("\n", "\t\n"),
-        CLEAN.replace("  ", "\xa0\xa0"),
+        CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"),
         f"---\n{CLEAN}...\n",
     ],
     ids=["clean", "bom", "utf-16", "cp1252", "cr", "tabs", "no-break spaces", "markers"],
@@ -82,7 +82,9 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "must hold keys and values"),
+        ("", "It is empty"),
+        (one("{values: [1, 1e999]}"), "has the value inf"),
+        (CLEAN.replace("    values", "    min: 1\n\t\tvalues"), "The file has tabs"),
         (CLEAN.replace("method", "methd"), "'methd' is not supported. Did you mean 'method'"),
         (CLEAN + "controller: {type: local}", "'controller' is not supported"),
         (CLEAN.replace("grid", "Bayesian"), "Did you mean 'bayes'"),

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import lab
-from commands import SCRIPT, results_in, succeed
+from commands import HF_DDP, SCRIPT, results_in, succeed
+from test_run import TRAINING, UNEDITED, result_in
 
 MPI_AS_ROOT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -31,6 +32,18 @@ def test_two_ranks_train_one_model(tmp_path, launcher):
     succeed(lab.isolated([*launcher, SCRIPT, "train"], for_mpi=launcher[0] == "mpirun"), tmp_path, MPI_AS_ROOT)
     count, result = results_in(tmp_path)
     assert count == 2 and result.startswith("2 ranks")
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [["mpirun", "-np", "2", sys.executable], ["accelerate", "launch", "--multi_gpu", "--num_processes", "2"]],
+    ids=["mpirun", "accelerate"],
+)
+def test_an_unedited_script_is_one_rank(tmp_path, launcher):
+    lab.need_programs(launcher[0])
+    words = [*launcher, *HF_DDP[1:], "run", UNEDITED, *TRAINING, "--output_dir=out"]
+    succeed(lab.isolated(words, for_mpi=launcher[0] == "mpirun"), tmp_path, MPI_AS_ROOT, deadline=400)
+    assert result_in(tmp_path / "out")["ranks"] == 2
 
 
 def test_accelerate_starting_one_process_of_two_is_said(tmp_path):
@@ -73,6 +86,8 @@ def test_srun(tmp_path):
         slurmctld -D & slurmd -D &
         until sinfo -h -o %t | grep -qx idle; do sleep 0.5; done
         srun -n2 '{sys.executable}' '{SCRIPT}' train
+        srun -n2 hf-ddp run '{UNEDITED}' {" ".join(TRAINING)} --output_dir=unedited
     """
-    output = succeed(lab.isolated(["sh", "-c", steps]), tmp_path, {"SLURM_CONF": str(tmp_path / "slurm.conf")})
+    output = succeed(lab.isolated(["sh", "-c", steps]), tmp_path, {"SLURM_CONF": str(tmp_path / "slurm.conf")}, 400)
+    assert result_in(tmp_path / "unedited")["ranks"] == 2
     assert results_in(tmp_path)[0] == 2 and "2 ranks from Slurm" in output

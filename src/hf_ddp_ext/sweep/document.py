@@ -24,7 +24,7 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17}|[1-9][0-9]{0,2}(_[0-9]{3}){1,5}
 _FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_MARGINS = re.compile(r"^[ \t\xa0]+|(?<![ \t\xa0])[ \t\xa0]+(?=\r?$)", re.MULTILINE)
+_MARGINS = re.compile(r"^[ \t\xa0]*(?:[\w./-]*[:-][ \t\xa0]+)?|(?<![ \t\xa0])[ \t\xa0]+(?=\r?$)", re.MULTILINE)
 _TOO_DEEP = f"It is nested more than {MOST_DEPTH} levels deep."
 
 
@@ -38,6 +38,8 @@ def load(path: Path) -> Value:
             data = file.read(MOST_BYTES + 1)
         if len(data) > MOST_BYTES:
             raise SweepFileError(f"It is larger than {MOST_BYTES:,} bytes. Give a range in place of a long list.")
+        if not data.strip():
+            raise SweepFileError("It is empty. `hf-ddp sweep --help` shows an example.")
         text = data.decode(chardet.detect(data, include_encodings=_ENCODINGS)["encoding"] or "utf-8")
         # Editors indent with tabs and web pages with no-break spaces, and PyYAML takes neither.
         text = _MARGINS.sub(lambda margin: margin[0].replace("\xa0", " ").expandtabs(4), text)
@@ -51,7 +53,7 @@ def load(path: Path) -> Value:
         raise SweepFileError(f"Line {error.lineno} is not valid JSON: {error.msg}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        remedy = " Use spaces in place of tabs." if "'\\t'" in str(error.problem) else ""
+        remedy = " The file has tabs: use spaces in their place." if b"\t" in data else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise SweepFileError(f"Line {line} is not valid YAML: {cause}.{remedy}") from None
 

@@ -146,6 +146,8 @@ def _choices(section: Section, values: list[Value]) -> Choices:
     for value, weight in zip(values, weights, strict=True):
         if isinstance(value, list) and any(isinstance(part, str) and part.startswith("-") for part in value):
             raise SweepFileError(f"The list {value!r:.80} in {section.place} has an entry that would be a flag.")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise SweepFileError(f"{section.place} has the value {value}. Put it in quotes if the flag takes it.")
         if "\\u0000" in (text := json.dumps(value, ensure_ascii=False)):
             raise SweepFileError(f"A value of {section.place} has a null character, which no flag can hold.")
         by_text[text], summed[text] = value, summed.get(text, 0) + weight

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import os
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -220,7 +221,8 @@ class Sweep:
             )
             return 1
         if best:
-            print(self._describe(best[0]), flush=True)
+            encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows cannot take every character
+            print(self._describe(best[0]).encode(encoding, "backslashreplace").decode(encoding), flush=True)
         return 0 if best else 1
 
     def _describe(self, best: FrozenTrial) -> str:
