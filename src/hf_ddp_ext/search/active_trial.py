@@ -1,8 +1,10 @@
 """One trial, as each rank of its group runs it."""
 
+import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import optuna
 import torch
@@ -15,11 +17,16 @@ from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.shared_trial import SharedTrial
 from hf_ddp_ext.search.storage import StorageError
 
+T = TypeVar("T")
 _current: "ActiveTrial | None" = None
 
 
 class PrunedTogether(optuna.TrialPruned, Agreed):
     """The pruner's decision, raised on all ranks at the same step, so that nobody has to be freed."""
+
+
+class Paused(PrunedTogether):
+    """The scheduler has set the trial aside. If it is promoted, its objective is called again."""
 
 
 class SearchRefused(ValueError):
@@ -42,6 +49,9 @@ class ActiveTrial:
         self.best_checkpoint: tuple[str, str, int] | None = None
         self.error: BaseException | None = None
         """What this rank raised, if that ends the search."""
+        self.began = time.monotonic()
+        self.has_paused = False
+        """It stays so even if the objective catches `Paused`."""
         self._folders: dict[str, str] = {}
         self._replayed: set[int] = set()
 
@@ -70,9 +80,11 @@ class ActiveTrial:
             self.job.position.mark("the objective")
             result = objective(self)
         except PrunedTogether:
-            return Outcome("pruned")
+            return Outcome("paused" if self.has_paused else "pruned")
         except Preempted:
             return Outcome("preempted")
+        if self.has_paused:
+            return Outcome("paused")
         return Outcome("complete", _as_values(result), best_checkpoint=self.best_checkpoint)
 
     def _verdict(self, error: BaseException) -> str:
@@ -86,7 +98,9 @@ class ActiveTrial:
         self.job.group.recover()
         if report.verdict == "raise":
             self.error = error
-        return Outcome("pruned") if report.verdict == "pruned" else Outcome("failed", report=report)
+        if report.verdict == "pruned":
+            return Outcome("paused" if self.has_paused else "pruned")
+        return Outcome("failed", report=report)
 
     def folder(self, output_dir: str, wanted: str, records_root: bool = False) -> str:
         """Collective: return the name of this trial's own folder in `output_dir`."""
@@ -116,15 +130,18 @@ class ActiveTrial:
 
     def report_and_prune(self, value: float, step: int) -> None:
         """Collective: report a value, and raise on all ranks if the pruner says so."""
-        verdict = "go on"
-        if self.is_leader:
-            try:
-                verdict = "prune" if self.trial.report_and_judge(value, step) else "go on"
-            except Preempted:
-                verdict = "preempted"
-        verdict = self.job.group.broadcast_object("the pruner's verdict", verdict)
-        if verdict != "go on":
-            raise PrunedTogether if verdict == "prune" else Preempted
+        ask = self.trial.report if self.order.leg else self.trial.report_and_judge  # the scheduler replaces the pruner
+        if self.ask_once("the pruner's verdict", lambda: ask(value, step)):
+            raise PrunedTogether
+
+    def ask_once(self, op: str, ask: Callable[[], T]) -> T:
+        """Collective: let the leader put a question to the coordinator, and return the answer on all ranks."""
+        answer: list[T] = []
+        with suppress(Preempted):
+            answer = [ask()] if self.is_leader else []
+        if not (answer := self.job.group.broadcast_object(op, answer)):
+            raise Preempted
+        return answer[0]
 
 
 def _as_values(result: object) -> list[float] | str:

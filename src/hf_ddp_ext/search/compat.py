@@ -46,6 +46,15 @@ def frozen(study: optuna.Study, trial: AnyTrial) -> FrozenTrial:
     return study._storage.get_trial(trial._trial_id)
 
 
+def reopen(study: optuna.Study, trial: FrozenTrial) -> optuna.Trial:
+    """Return the live trial for one that is running."""
+    return optuna.Trial(study, trial._trial_id)
+
+
+def lies_in(distribution: optuna.distributions.BaseDistribution, value: float) -> bool:
+    return distribution._contains(value)
+
+
 def mark_failed(study: optuna.Study, trial: FrozenTrial) -> None:
     """Without telling the sampler, which would take a grid for finished."""
     study._storage.set_trial_state_values(trial._trial_id, TrialState.FAIL)

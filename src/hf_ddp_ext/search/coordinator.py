@@ -3,25 +3,39 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import optuna
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
+from hf_ddp_ext.distributed.store import Store
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.monitor.status import Status
-from hf_ddp_ext.search import choices, compat, storage
+from hf_ddp_ext.search import choices, compat, folders, storage
 from hf_ddp_ext.search.describe import best_trials
-from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome, Request, StudyCall
+from hf_ddp_ext.search.messages import (
+    Folder,
+    Leg,
+    NextTrial,
+    Order,
+    Outcome,
+    PausedState,
+    Request,
+    RungReached,
+    StudyCall,
+    Wait,
+)
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.progress import Progress
 from hf_ddp_ext.search.recovery import TrialRecovery, record_of
+from hf_ddp_ext.search.scheduler import Scheduler
 from hf_ddp_ext.search.served_trial import ServedTrial
+from hf_ddp_ext.search.wave import Entry
 
 FREEING_LIMIT_S = 30.0
 """How long a trial that has timed out gets to stop, before the job ends so that its launcher can restart it."""
@@ -29,34 +43,40 @@ FREEING_LIMIT_S = 30.0
 
 @dataclass
 class _Running:
-    """A trial that a group is working on."""
+    """A trial that a group is working on, or several groups together."""
 
     served: ServedTrial
     order: Order
     members: list[int]
+    family: str
     timer: threading.Timer | None = None
 
 
 class Coordinator:
     """There is one sampler, one pruner and one set of Optuna callbacks, and one thread at a time is inside them."""
 
-    def __init__(self, study: optuna.Study, options: Options, job: Job, as_lines: bool) -> None:
-        self.study, self._options, self._job = study, options, job
+    def __init__(
+        self, study: optuna.Study, options: Options, job: Job, groups: list[list[int]], keys: Store, as_lines: bool
+    ) -> None:
+        self.study, self._options, self._job, self._groups, self._keys = study, options, job, groups, keys
         self.failure: Report | None = None
         self.error: BaseException | None = None
         """The failure's exception, if the study's own code raised it."""
         self.preempted = self._stopped = False
         self.choices: dict[str, list[object]] = {}
         self._started, self._began = 0, time.monotonic()
-        self._running: dict[str, _Running] = {}
-        self._removed: dict[str, set[Folder]] = {}
+        self._orders = self._changes = 0
+        self._running: dict[int, _Running] = {}
+        self._given: dict[int, Order] = {}
+        self._removed: dict[int, set[Folder | PausedState]] = {}
         self._lock = threading.RLock()
-        self.recovery = TrialRecovery(study)
+        self.recovery = TrialRecovery(study, adopts=options.scheduler is not None)
         self.recovery.open(job.progress)
-        room = None if options.max_trials is None else max(0, options.max_trials - self.recovery.counted())
-        total = min((limit for limit in (options.n_trials, room) if limit is not None), default=None)
-        self._progress = Progress(total, options.timeout, as_lines)
+        total = self.room()
+        self._progress = Progress(total and total + len(self.recovery.adopted), options.timeout, as_lines)
         self.recovery.outlook = self._progress.outlook
+        deadline = None if options.timeout is None else self._began + options.timeout
+        self.scheduler = Scheduler(self, len(groups), deadline, self._wake) if options.scheduler else None
 
     def stop(self) -> None:
         """Stand in for `study.stop`, which works only inside `study.optimize`. Grids end by calling it too."""
@@ -77,26 +97,53 @@ class Coordinator:
             if isinstance(request, StudyCall):
                 part = getattr(self.study, request.name)
                 return part(*request.args, **request.kwargs) if callable(part) else part
+            if isinstance(request, RungReached):
+                assert self.scheduler is not None
+                return self.scheduler.reach(request)
             for running in self._running.values():
                 if running.served.trial.number == request.number:
                     self._progress.hear(request)
                     return running.served.answer(request)
             raise RuntimeError(f"Trial {request.number} has ended, and can no longer be asked.")
 
-    def _next_trial(self, request: NextTrial) -> Order | None:
+    # Giving out trials.
+
+    def _next_trial(self, request: NextTrial) -> Order | Wait | None:
+        group, outcome = request.group, request.outcome
         try:
             with storage.naming_faults(self.study):
-                if running := self._running.get(request.group):
-                    if request.outcome is None or request.outcome.key != running.order.key:
-                        return running.order  # the group was disturbed while it waited for this answer
-                    self._settle(request.group, request.outcome)
-                return self._start(request) if self._may_start() else None
+                if given := self._given.get(group):
+                    if outcome is None or outcome.key != given.key:
+                        return given  # another group has called for this one, or it was disturbed while it waited
+                    del self._given[group]
+                    if group in self._running:
+                        self._settle(group, outcome)
+                if self.scheduler is None:
+                    return self._start(self.serve(), request, [group]) if self.may_draw() else None
+                self.preempted |= self._job.preempted
+                work = None if self.failure or self.preempted else self.scheduler.next_leg(group)
+                if not isinstance(work, Entry):
+                    return work and Wait(self._changes, work.seconds)
+                assert work.served is not None and work.groups is not None
+                leg = Leg(len(work.curve.scores), work.kept)
+                return self._start(work.served, request, work.groups, leg, work.seconds_spent)
         except BaseException as error:
             place = Status(0, phase="the study (its storage, sampler or callbacks)")
             self._fail(Report.of_exception(place, error), error)
             return None
 
-    def _may_start(self) -> bool:
+    def _wake(self) -> None:
+        if len(self._groups) > 1:
+            self._changes = self._keys.add("changes")
+
+    def room(self) -> int | None:
+        """Return how many more trials may be drawn, as far as the counts say."""
+        options = self._options
+        limits = [] if options.n_trials is None else [options.n_trials - self._started]
+        limits += [] if options.max_trials is None else [max(0, options.max_trials - self.recovery.counted())]
+        return min(limits, default=None)
+
+    def may_draw(self) -> bool:
         options = self._options
         if not self._stopped and self.recovery.was_asked_to_stop():
             logger.info("`hf-ddp study stop` was run. The running trials will finish, and no new one starts.")
@@ -105,40 +152,66 @@ class Coordinator:
         if self._stopped or self.failure or self.preempted or out_of_time or self._started == options.n_trials:
             return False
         self.recovery.look_for_dead_jobs()
-        if options.max_trials is not None and self.recovery.counted() >= options.max_trials:
-            return False
-        if compat.grid_is_taken(self.study):
+        if self.room() == 0 or compat.grid_is_taken(self.study):
             return False
         self.preempted = self._job.preempted
         return not self.preempted
 
-    def _start(self, request: NextTrial) -> Order:
-        trial, record = self.recovery.ask()
-        self._started += 1
-        removed = self._removed.setdefault(request.group, set())
-        losers = [folder for folder in self.losers() if folder not in removed]
-        removed.update(losers)
+    def serve(self, trial: optuna.Trial | None = None) -> ServedTrial:
+        """Draw a new trial, unless one is given."""
+        self._started += trial is None
+        return ServedTrial(trial or self.recovery.ask(), self.recovery, self.choices)
+
+    def _start(
+        self, served: ServedTrial, asker: NextTrial, groups: Sequence[int], leg: Leg | None = None, spent: float = 0
+    ) -> Order:
+        trial, record = served.trial, record_of(compat.frozen(self.study, served.trial))
+        members = [rank for group in groups for rank in self._groups[group]]
+        self._orders += 1
         order = Order(
             trial.number,
-            f"{record['job']}.{trial.number}",
+            f"{record['job']}-{self._orders}",
             [direction.name.lower() for direction in self.study.directions],
             record["token"],
             **{key: record[key] for key in ("folders", "strangers", "reported") if key in record},
             scales_steps=self.recovery.scales_steps,
-            losers=losers,
+            leg=leg,
+            wide=members if len(groups) > 1 else None,
         )
-        running = _Running(ServedTrial(trial, self.recovery, self.choices), order, request.members)
-        self._running[request.group] = running
+        losers, stale = self.losers(), self.stale()
+        for group in groups:
+            removed = self._removed.setdefault(group, set())
+            new_losers, new_stale = [x for x in losers if x not in removed], [x for x in stale if x not in removed]
+            removed.update(new_losers, new_stale)
+            self._given[group] = replace(order, losers=new_losers, stale=new_stale)
+        running = self._running[groups[0]] = _Running(served, order, members, order.key if order.wide else asker.family)
         if self._options.trial_timeout:
-            self._after(running, self._options.trial_timeout, self._time_out, request.group)
-        return order
+            self._after(running, self._options.trial_timeout - spent, self._time_out, groups[0])
+        return self._given[asker.group]
 
-    def _settle(self, group: str, outcome: Outcome, why: str = "preempted (SIGTERM)") -> None:
-        """Record a trial as complete, pruned, failed or interrupted. A failure that is not caught ends the search."""
+    # Recording how they end.
+
+    def _settle(self, group: int, outcome: Outcome, why: str = "preempted (SIGTERM)") -> None:
         running = self._running.pop(group)
-        trial, report, attrs = running.served.trial, outcome.report, {}
+        served, number = running.served, running.served.trial.number
+        served.metrics = outcome.metrics or served.metrics
         if running.timer:
             running.timer.cancel()
+        if self.scheduler and outcome.end == "paused":
+            self.scheduler.paused(number)
+            return
+        ended = self._tell(served, outcome, why)
+        if self.scheduler:
+            value = ended.value if ended.state == TrialState.COMPLETE else None
+            self.scheduler.ended(number, value, bool(record_of(ended).get("replaced")))
+        self._call_back(ended)
+
+    def prune(self, served: ServedTrial) -> None:
+        self._call_back(self._tell(served, Outcome("pruned")))
+
+    def _tell(self, served: ServedTrial, outcome: Outcome, why: str = "") -> FrozenTrial:
+        """Record a trial as complete, pruned, failed or interrupted. A failure that is not caught ends the search."""
+        trial, report, attrs = served.trial, outcome.report, {}
         state, values = TrialState.FAIL, None
         is_others_fault = report is not None and (report == self.failure or report.is_interrupt)
         if report and report.verdict == "raise":
@@ -159,14 +232,16 @@ class Coordinator:
             state, values = TrialState.COMPLETE, outcome.values
             if outcome.best_checkpoint:
                 self.recovery.note(trial, best=list(outcome.best_checkpoint))
-        compat.set_attrs(
-            self.study, trial, ({"metrics": _for_json(outcome.metrics)} if outcome.metrics else {}) | attrs, {}
-        )
+        metrics = {"metrics": _for_json(served.metrics)} if served.metrics else {}
+        compat.set_attrs(self.study, trial, metrics | attrs, {})
         ended = self.study.tell(trial, values, state)  # type: ignore[arg-type]
         if record_of(ended).get("replaced"):
             self.recovery.queue_again(ended)
         else:
             self._progress.advance(self.study, ended)
+        return ended
+
+    def _call_back(self, ended: FrozenTrial) -> None:
         for callback in self._options.callbacks or ():
             callback(self.study, ended)
 
@@ -181,12 +256,13 @@ class Coordinator:
         """End the search, and the trials that other groups are running."""
         if self.failure is None:
             self.failure, self.error = report, error
-            for group, running in self._running.items():
-                self._job.cancel_trial(group, running.order.key, report)
+            for running in self._running.values():
+                self._job.cancel_trial(running.family, running.order.key, report)
+            self._wake()
 
     # Trials that run too long, and deaths.
 
-    def _after(self, running: _Running, seconds: float, action: Callable[[str, _Running], None], group: str) -> None:
+    def _after(self, running: _Running, seconds: float, action: Callable[[int, _Running], None], group: int) -> None:
         running.timer = threading.Timer(seconds, action, [group, running])
         running.timer.name, running.timer.daemon = "hf_ddp_ext-trial-timeout", True
         running.timer.start()
@@ -198,15 +274,15 @@ class Coordinator:
         report.cause, report.remedy, report.verdict = str(error), "Raise trial_timeout if it is only slow.", "timeout"
         return report
 
-    def _time_out(self, group: str, running: _Running) -> None:
+    def _time_out(self, group: int, running: _Running) -> None:
         with self._lock:
             if self._running.get(group) is running:
                 report = self._timeout_report(running)
                 self.recovery.note(running.served.trial, given_up=report.cause)
-                self._job.cancel_trial(group, running.order.key, report)
+                self._job.cancel_trial(running.family, running.order.key, report)
                 self._after(running, FREEING_LIMIT_S, self._give_up_on_ranks, group)
 
-    def _give_up_on_ranks(self, group: str, running: _Running) -> None:
+    def _give_up_on_ranks(self, group: int, running: _Running) -> None:
         if self._running.get(group) is running:
             report = self._timeout_report(running)
             report.kind, report.frozen = "hang", [rank for rank in running.members if rank != self._job.rank]
@@ -219,6 +295,11 @@ class Coordinator:
         for running in list(self._running.values()):
             if rank not in running.members:
                 self.recovery.note(running.served.trial, spared=True)
+
+    # What may be removed from the disk.
+
+    def stale(self) -> list[PausedState]:
+        return self.scheduler.stale if self.scheduler else []
 
     def losers(self) -> list[Folder]:
         """Return the folders of finished trials whose checkpoints nothing needs any more."""
@@ -233,8 +314,7 @@ class Coordinator:
             if trial.number in winners or not trial.state.is_finished():
                 needed.update(names)
             else:
-                roots = record.get("roots") or [None]
-                finished |= {Folder(name, record.get("token"), root): None for name in names for root in roots}
+                finished |= dict.fromkeys(folders.of_record(record))
         return [folder for folder in finished if folder.name not in needed]
 
 

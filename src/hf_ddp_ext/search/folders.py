@@ -2,12 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from hf_ddp_ext.search.messages import Folder
+from hf_ddp_ext.search.messages import Folder, PausedState
 
 MARKER = "hf_ddp_ext_trial.json"
 FORMAT_VERSION = 1
@@ -24,20 +25,27 @@ def claim(root: Path, wanted: str, token: str, earlier: Iterable[str], record: C
     """Return the folder of an earlier try, or else the first of `wanted`, `wanted-2`, ... that is free."""
     for name in earlier:
         if not is_foreign(root / name, token) and record(name):
+            _mark(root / name, token)  # an empty folder was released when the try ended
             return name
     for number in count(1):
         name = wanted if number == 1 else f"{wanted}-{number}"
         folder = root / name
         if any(folder.glob("checkpoint-*")):
             continue
-        folder.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            with (folder / MARKER).open("x", encoding="utf-8") as file:
-                json.dump({"version": FORMAT_VERSION, "token": token}, file)
+        if _mark(folder, token):
             if record(name):
                 break
             release_if_empty(folder)
     return name
+
+
+def _mark(folder: Path, token: str) -> bool:
+    """Return False if the folder has a marker already."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError), (folder / MARKER).open("x", encoding="utf-8") as file:
+        json.dump({"version": FORMAT_VERSION, "token": token}, file)
+        return True
+    return False
 
 
 def release_if_empty(folder: Path) -> None:
@@ -50,16 +58,37 @@ def release_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
+def paused_name(rung: int | str) -> str:
+    """Return the name of the folder, beside a trainer's checkpoints, that holds its state at a rung."""
+    return f".paused-{rung}"
+
+
 def remove_checkpoints(output_dir: str | None, losers: Iterable[Folder]) -> None:
-    """Remove only checkpoints, and only from a trial's own folder inside its root, whatever names the study holds."""
     for loser in losers:
-        root = Path(loser.root or output_dir or "").resolve()
-        folder = (root / loser.name).resolve()
-        # A root that the study names is trusted only if the folder there proves to be the trial's.
-        is_proven = (folder / MARKER).is_file() or (loser.root is None and output_dir is not None)
-        if root in folder.parents and is_proven and not is_foreign(folder, loser.token):
-            with suppress(FileNotFoundError):  # another host may be removing the same folder
-                for place in (folder, *folder.glob("trainer-*")):
-                    for checkpoint in [*place.glob("checkpoint-*"), *place.glob(".partial-checkpoint*")]:
-                        shutil.rmtree(checkpoint, ignore_errors=True)
+        _remove(output_dir, loser, ["checkpoint-*", ".partial-checkpoint*", paused_name("*")], True)
+
+
+def remove_paused(output_dir: str | None, stale: Iterable[PausedState]) -> None:
+    for state in stale:
+        _remove(output_dir, state.folder, [paused_name("*" if state.rung is None else state.rung)], state.rung is None)
+
+
+def _remove(output_dir: str | None, owned: Folder, patterns: list[str], has_ended: bool) -> None:
+    """Remove things only from a trial's own folder inside its root, whatever names the study holds."""
+    root = Path(owned.root or output_dir or "").resolve()
+    folder = (root / owned.name).resolve()
+    # A root that the study names is trusted only if the folder there proves to be the trial's.
+    is_proven = (folder / MARKER).is_file() or (owned.root is None and output_dir is not None)
+    if root in folder.parents and is_proven and not is_foreign(folder, owned.token):
+        with suppress(FileNotFoundError):  # another host may be removing the same folder
+            for place in (folder, *folder.glob("trainer-*")):
+                for path in [path for pattern in patterns for path in place.glob(pattern)]:
+                    shutil.rmtree(path, ignore_errors=True)
+        if has_ended:
             release_if_empty(folder)
+
+
+def of_record(record: Mapping[str, Any]) -> list[Folder]:
+    """Return the folders that a trial's record names."""
+    roots = record.get("roots") or [None]
+    return [Folder(name, record.get("token"), root) for name in record.get("folders", ()) for root in roots]

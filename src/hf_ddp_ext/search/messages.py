@@ -27,6 +27,22 @@ class Order:
     """False for a study whose earlier trials reported plain step numbers."""
     losers: list["Folder"] = field(default_factory=list)
     """Folders whose checkpoints nothing needs any more."""
+    leg: "Leg | None" = None
+    """It is None without the scheduler."""
+    stale: list["PausedState"] = field(default_factory=list)
+    """Paused states that nothing needs any more."""
+    wide: list[int] | None = None
+    """All the ranks that run the trial, if several groups join for it."""
+
+
+@dataclass
+class Leg:
+    """The part of a trial that lies before its next pause."""
+
+    rung: int
+    """The next rung at which the scheduler wants a score."""
+    kept: int | None
+    """The rung whose paused state the trial goes on from. Without one, it trains its earlier legs again."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +55,20 @@ class Folder:
     """Its `output_dir`, where that is not the same for all trials."""
 
 
+@dataclass(frozen=True)
+class PausedState:
+    """The checkpoint that a trial wrote when it paused at a rung."""
+
+    folder: Folder
+    rung: int | None
+    """None stands for all rungs, when the trial has ended."""
+
+
 @dataclass
 class Outcome:
     """How a trial ended."""
 
-    end: Literal["complete", "pruned", "failed", "preempted"]
+    end: Literal["complete", "pruned", "failed", "preempted", "paused"]
     values: list[float] | str = field(default_factory=list)
     """The objective's values, or a description of what it returned in their place."""
     metrics: Mapping[str, object] | None = None
@@ -55,11 +80,37 @@ class Outcome:
 
 @dataclass
 class NextTrial:
-    """A group is free. The answer is an `Order`, or None when the search is over."""
+    """A group is free. The answer is an `Order`, a `Wait`, or None when the search is over."""
 
-    group: str
-    members: list[int]
+    group: int
+    family: str
+    """The name under which the group hears that a trial is cancelled."""
     outcome: Outcome | None
+
+
+@dataclass
+class Wait:
+    """There is no work now. Ask again when the count of changes has passed this one, or after `seconds`."""
+
+    changes: int = 0
+    seconds: float | None = None
+
+
+Verdict = Literal["go on", "save and pause", "pause"]
+
+
+@dataclass
+class RungReached:
+    """A trial has its score at a rung, or at several that fall on one step. The answer is a `Verdict`."""
+
+    number: int
+    rungs: int
+    """How many rungs it has now reached."""
+    score: float
+    seconds_left: float
+    """How long the rest of its training would take."""
+    state_bytes: int
+    can_widen: bool
 
 
 @dataclass
@@ -81,4 +132,4 @@ class StudyCall:
     kwargs: dict[str, object] = field(default_factory=dict)
 
 
-Request = NextTrial | TrialCall | StudyCall
+Request = NextTrial | RungReached | TrialCall | StudyCall

@@ -36,6 +36,7 @@ class Options:
     ranks_per_trial: int | None = None
     max_trials: int | None = None
     keep_checkpoints: str = "all"
+    scheduler: str | None = None
 
     @classmethod
     def parse(cls, function: str, ranks: int, given: dict[str, Any]) -> "Options":
@@ -46,6 +47,7 @@ class Options:
         options = cls(**given)
         options._check_limits()
         options._check_objects()
+        options._check_scheduler()
         divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
         size = ranks if options.ranks_per_trial is None else options.ranks_per_trial
         if type(size) is not int or size not in divisors:
@@ -70,6 +72,17 @@ class Options:
             setattr(self, name, None if value == math.inf else value)
         if self.keep_checkpoints not in ("all", "best"):
             raise ValueError(f"keep_checkpoints must be 'all' or 'best', not {self.keep_checkpoints!r}.")
+
+    def _check_scheduler(self) -> None:
+        if self.scheduler is None:
+            return
+        if self.scheduler != "halving":
+            raise ValueError(f"scheduler must be 'halving' or None, not {self.scheduler!r}.")
+        if self.pruner is not None and not isinstance(self.pruner, optuna.pruners.NopPruner):
+            raise ValueError("scheduler='halving' decides by itself which trials to prune. Leave out pruner.")
+        directions = self.study.directions if self.study else self.directions or self.direction
+        if isinstance(directions, list | tuple) and len(directions) > 1:
+            raise ValueError("scheduler='halving' ranks trials by one objective. Give one direction, or leave it out.")
 
     def _check_objects(self) -> None:
         catch: Any = self.catch or ()

@@ -27,7 +27,7 @@ MOST_TRIES = 3
 RENEW_S = 5.0
 LEASE_S = 60.0
 _RECORD = "hf_ddp_ext"
-_PASSED_ON = ("deaths", "folders", "roots", "strangers", "token")
+_PASSED_ON = ("deaths", "folders", "roots", "strangers", "token", "scheduled")
 _INHERITED = ("grid_id", "search_space")
 
 
@@ -41,8 +41,10 @@ def record_of(trial: FrozenTrial) -> dict[str, Any]:
 class TrialRecovery:
     """Signs this job's trials, and queues again those that a dead or preempted job left unfinished."""
 
-    def __init__(self, study: optuna.Study) -> None:
-        self._study, self._id = study, uuid.uuid4().hex[:12]
+    def __init__(self, study: optuna.Study, adopts: bool = False) -> None:
+        self._study, self._id, self._adopts = study, uuid.uuid4().hex[:12], adopts
+        self.adopted: list[FrozenTrial] = []
+        """The paused trials of dead jobs, which go on in this one if it has the scheduler."""
         self._lasting = not compat.is_in_memory(study)
         self._first_seen: dict[str, tuple[float, float]] = {}
         self._proven_alive: set[str] = set()
@@ -57,6 +59,9 @@ class TrialRecovery:
         trials = self._study.get_trials(deepcopy=False)
         self.scales_steps = bool(self.first_of("scales_steps", not any(trial.intermediate_values for trial in trials)))
         if not self._lasting:
+            for trial in trials:  # an earlier search in this process may have ended with an exception
+                if trial.state == TrialState.RUNNING and record_of(trial).get("paused"):
+                    self._bury(trial)
             return
         while self._sweep():
             say_once(
@@ -85,7 +90,7 @@ class TrialRecovery:
     def was_asked_to_stop(self) -> bool:
         return self._lasting and self._id in jobs.asked_to_stop(self._study)
 
-    def ask(self) -> tuple[optuna.Trial, dict[str, Any]]:
+    def ask(self) -> optuna.Trial:
         """Begin a trial and sign it. The lease says first that one is being begun, in case the job dies between."""
         self._asked = (self._asked[0] + 1, time.time())
         if self._lasting:
@@ -93,7 +98,8 @@ class TrialRecovery:
             compat.fail_stale_trials(self._study)
         trial = self._study.ask()
         token = record_of(compat.frozen(self._study, trial)).get("token") or uuid.uuid4().hex[:12]
-        return trial, self.note(trial, job=self._id, asked=self._asked[0], token=token)
+        self.note(trial, job=self._id, asked=self._asked[0], token=token)
+        return trial
 
     def note(self, trial: compat.AnyTrial, **facts: object) -> dict[str, Any]:
         return _note(self._study, trial, facts)
@@ -179,7 +185,11 @@ class TrialRecovery:
 
     def _bury(self, trial: FrozenTrial) -> None:
         record = record_of(trial)
-        deaths = record.get("deaths", 0) + (not record.get("spared"))
+        if record.get("paused") and self._adopts:
+            self.note(trial, job=self._id)
+            self.adopted.append(compat.frozen(self._study, trial))
+            return
+        deaths = record.get("deaths", 0) + (not (record.get("spared") or record.get("paused")))
         again = deaths < MOST_TRIES and "given_up" not in record
         fate = "It runs again with the same values." if again else f"It is given up after {MOST_TRIES} tries."
         fate = record.get("given_up", fate)

@@ -2,13 +2,15 @@
 
 import gc
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import optuna
+import torch
 
-from hf_ddp_ext.environments import network
+from hf_ddp_ext.distributed.store import pauses
+from hf_ddp_ext.environments import allocator, network
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import RankFailure, Report
@@ -17,7 +19,7 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat, folders, progress, recovery, rpc, storage
 from hf_ddp_ext.search.active_trial import ActiveTrial
 from hf_ddp_ext.search.coordinator import Coordinator
-from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome
+from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome, PausedState, Wait
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.shared_trial import SharedStudy, SharedTrial
 
@@ -40,6 +42,7 @@ class _Summary:
     failure: Report | None
     preempted: bool
     losers: list[Folder]
+    stale: list[PausedState]
     choices: dict[str, list[object]]
 
 
@@ -55,10 +58,16 @@ class Search:
         self._active: ActiveTrial | None = None
         self._error: BaseException | None = None
 
-    def run(self, objective: Callable[[ActiveTrial], object], setup: Mapping[str, str] | None = None) -> optuna.Study:
+    def run(
+        self,
+        objective: Callable[[ActiveTrial], object],
+        setup: Mapping[str, str] | None = None,
+        first: Mapping[str, object] | None = None,
+    ) -> optuna.Study:
         """Collective. Every rank returns the study: rank 0 the real one, and the others a copy in memory.
 
-        `setup` describes what the scores depend on. Call `raise_if_unfinished` afterwards.
+        `setup` describes what the scores depend on, and `first` has values to try before any are sampled. Call
+        `raise_if_unfinished` afterwards.
         """
         job, options = self._job, self._options
         if job.in_trial:
@@ -71,20 +80,24 @@ class Search:
         groups = cut([host for host, _ in hosts], options.ranks_per_trial or job.size)
         index = next(index for index, members in enumerate(groups) if job.rank in members)
         with Patcher() as patcher:
-            client = self._open(patcher, setup)
+            client = self._open(patcher, groups, setup or {}, first or {})
+            if options.scheduler and not torch.cuda.is_initialized():
+                patcher.enter_context(allocator.keeping_freed_memory())
             job.group.barrier("the opening of the study")
             self._lasting_name = job.group.broadcast_object("the study's name", self._name_if_lasting())
             if len(groups) > 1:
-                self._regroup(f"{self._name}/{index}", groups[index])
+                self._regroup(f"{self._name}/{index}", groups[index], range(job.size))
                 if self._lasting_name:
                     patcher.enter_context(job.draining_on_deaths(self._spare_own_trials))
             self._work(client, objective, index)
             if len(groups) > 1:
-                self._regroup(f"{self._name}-over", list(range(job.size)))
+                self._regroup(f"{self._name}-over", list(range(job.size)), range(job.size))
             job.group.connect("the end of the search")
         return self._share_study()
 
-    def _open(self, patcher: Patcher, setup: Mapping[str, str] | None) -> rpc.Client:
+    def _open(
+        self, patcher: Patcher, groups: list[list[int]], setup: Mapping[str, str], first: Mapping[str, object]
+    ) -> rpc.Client:
         options, job = self._options, self._job
         job.position.mark("opening the study")
         patcher.enter_context(progress.quiet_optuna())
@@ -92,10 +105,11 @@ class Search:
         if job.rank == 0:
             study = options.study or storage.open_study(options)
             compat.prepare(study)
-            self._coordinator = coordinator = Coordinator(study, options, job, self._as_lines)
+            self._coordinator = coordinator = Coordinator(study, options, job, groups, self._keys, self._as_lines)
             patcher.callback(coordinator.close)
             compat.redirect_stop(study, coordinator.stop, patcher)
-            coordinator.recovery.compare_setup(setup or {})
+            coordinator.recovery.compare_setup(setup)
+            storage.queue_first(study, first)
             if job.size == 1:
                 return rpc.Client(self._keys, job, coordinator.handle)
             patcher.callback(rpc.Server(self._keys, coordinator.handle).close)
@@ -108,10 +122,10 @@ class Search:
         study = self._coordinator and self._coordinator.study
         return study.study_name if study and not compat.is_in_memory(study) else None
 
-    def _regroup(self, family: str, members: list[int]) -> None:
+    def _regroup(self, family: str, members: list[int], everyone: Sequence[int]) -> None:
         job = self._job
         job.position.mark("the search, waiting for other groups")
-        job.group.regroup(family, members, "the other groups of the search", range(job.size), patient=True)
+        job.group.regroup(family, members, "the other groups of the search", everyone, patient=True)
         compat.tell_accelerate(job.group.rank, job.group.size)
 
     def _work(self, client: rpc.Client, objective: Callable[[ActiveTrial], object], index: int) -> None:
@@ -121,7 +135,7 @@ class Search:
             job.wait_if_draining()
             try:
                 if group.rank == 0:
-                    self._keys.set(f"order/{index}", [client.call(NextTrial(group.family, group.members, outcome))])
+                    self._keys.set(f"order/{index}", [self._ask(client, NextTrial(index, group.family, outcome))])
                 group.barrier("the next trial")
             except RankFailure:  # the trial was cancelled just as it ended
                 group.recover()
@@ -133,11 +147,33 @@ class Search:
                 return
             if group.rank == 0 or os.environ.get("LOCAL_RANK") == "0":
                 folders.remove_checkpoints(self._output_dir, order.losers)
+                folders.remove_paused(self._output_dir, order.stale)
+            own = group.members
+            if order.wide:
+                self._regroup(order.key, order.wide, order.wide)
             self._active = ActiveTrial(job, self._options, SharedTrial(order.number, client), order)
             outcome = self._active.run(objective)
+            if order.wide:
+                job.wait_if_draining()
+                self._regroup(f"{order.key}-over/{index}", own, order.wide)
             self._error = self._error or self._active.error
             if self._options.gc_after_trial:
                 gc.collect()
+
+    def _ask(self, client: rpc.Client, request: NextTrial) -> Order | None:
+        """Under the scheduler, a group may have to wait for the scores of other groups' trials."""
+        job = self._job
+        answer: Order | Wait | None = client.call(request)
+        while isinstance(answer, Wait):
+            with job.waiting("the other groups of the search", range(job.size), patient=True):
+                for _ in pauses(limit=answer.seconds):
+                    job.check()
+                    if job.is_draining:
+                        raise Preempted
+                    if job.preempted or self._keys.add("changes", 0) > answer.changes:
+                        break
+            answer = client.call(request)
+        return answer
 
     def _spare_own_trials(self, culprit: int) -> None:
         """The job is ending because of one rank. Record that other groups' trials must not lose a try for it."""
@@ -154,13 +190,15 @@ class Search:
         options, coordinator = self._options, self._coordinator
         own = coordinator and _Summary(
             compat.StudyCopy.of(coordinator.study, self._job.size > 1),
-            *(coordinator.failure, coordinator.preempted, coordinator.losers(), coordinator.choices),
+            *(coordinator.failure, coordinator.preempted, coordinator.losers(), coordinator.stale()),
+            coordinator.choices,
         )
         self.summary: _Summary = self._job.group.broadcast_object("the result of the search", own)  # type: ignore[assignment]
         study = coordinator.study if coordinator else self.summary.study.open()
         if not coordinator and options.study is not None and compat.is_in_memory(options.study):
             compat.become(options.study, study)
             study = options.study
+        folders.remove_paused(self._output_dir, self.summary.stale)
         if not self.summary.preempted:
             folders.remove_checkpoints(self._output_dir, self.summary.losers)
         return study

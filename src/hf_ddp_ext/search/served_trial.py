@@ -1,6 +1,6 @@
 """The coordinator's side of `SharedTrial`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import optuna
 
@@ -14,11 +14,16 @@ class ServedTrial:
 
     def __init__(self, trial: optuna.Trial, recovery: TrialRecovery, known_choices: dict[str, list[object]]) -> None:
         self.trial, self._recovery, self._known_choices = trial, recovery, known_choices
+        self.has_drawn = False
+        """It has come so far that it is unlikely to ask for more values."""
+        self.metrics: Mapping[str, object] | None = None
+        """Those of its last evaluation, once it has paused or ended."""
         self._chosen: dict[str, int] = {}
-        self._reported: set[int] = set()
+        self._reported = set(compat.frozen(trial.study, trial).intermediate_values)
         self._verdicts: dict[tuple[int | None, int], bool] = {}
 
     def answer(self, call: TrialCall) -> object:
+        self.has_drawn |= call.name in ("claim_folder", "report")
         part = getattr(self if hasattr(ServedTrial, call.name) else self.trial, call.name)
         return part(*call.args, **call.kwargs) if callable(part) else part
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import optuna
 
-from hf_ddp_ext.search.messages import StudyCall, TrialCall
+from hf_ddp_ext.search.messages import RungReached, StudyCall, TrialCall, Verdict
 from hf_ddp_ext.search.rpc import Client
 
 
@@ -58,6 +58,10 @@ class SharedTrial(optuna.trial.BaseTrial):
     def report_and_judge(self, value: float, step: int) -> bool:
         """Report and ask the pruner in one request, which one rank makes for its group."""
         return bool(self._ask("report_and_judge", float(value), step))
+
+    def reach_rung(self, report: RungReached) -> Verdict:
+        verdict: Verdict = self._client.call(report)
+        return verdict
 
     def claim_folder(self, name: str, root: str | None) -> bool:
         return bool(self._ask("claim_folder", name, root))

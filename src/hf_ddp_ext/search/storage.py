@@ -1,7 +1,7 @@
 """Opening the study."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,13 @@ def open_study(options: Options) -> optuna.Study:
     if any(trial.state != optuna.trial.TrialState.WAITING for trial in study.get_trials(deepcopy=False)):
         study.sampler.reseed_rng()  # a seeded sampler would draw the earlier job's values again
     return study
+
+
+def queue_first(study: optuna.Study, values: Mapping[str, object]) -> None:
+    """Queue the values unless other trials are queued, they have been tried, or the sampler follows a grid."""
+    is_grid = isinstance(study.sampler, optuna.samplers.GridSampler | optuna.samplers.BruteForceSampler)
+    if values and not is_grid and not study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.WAITING]):
+        study.enqueue_trial(dict(values), skip_if_exists=True)
 
 
 def load_study(storage: Any, name: str | None) -> optuna.Study:

@@ -84,13 +84,13 @@ class BatchIterator:
         self.view = LoaderView(data.reader.loader, self._length)
 
         self.epoch, self._steps_done, self._rows_done = -1, 0, 0
-        self._epoch_steps = self._steps_per_epoch
+        self._epoch_steps = self.steps_per_epoch
         self._is_open = self._ran_out = self._dealt_again = False
         self._stand_in: MicroBatch | None = None
         self._resume: tuple[ResumeState, Callable[[bool], None]] | None = None
 
     @property
-    def _steps_per_epoch(self) -> int | None:
+    def steps_per_epoch(self) -> int | None:
         return None if self._length is None else math.ceil(self._length / self._accumulation)
 
     @property
@@ -99,7 +99,7 @@ class BatchIterator:
 
     def total_steps(self, step: int) -> int:
         """Return the step at which training ends, as far as is known at `step`."""
-        args, full = self._trainer.args, self._steps_per_epoch or 1
+        args, full = self._trainer.args, self.steps_per_epoch or 1
         if not self._by_epochs:
             return int(args.max_steps)
         epoch_began = step - self._steps_done + (self._epoch_steps or full) - full
@@ -114,7 +114,7 @@ class BatchIterator:
     def begin_epoch(self) -> None:
         if self._resume is None:
             self.epoch, self._steps_done, self._rows_done = self.epoch + 1, 0, 0
-            self._epoch_steps = self._steps_per_epoch
+            self._epoch_steps = self.steps_per_epoch
             self._is_open = self._ran_out = self._dealt_again = False
 
     def next_step(self) -> StepPlan | None:
@@ -198,13 +198,13 @@ class BatchIterator:
         """
         state, layout = saved or ResumeState(), self.data.layout
         if saved is None or (self.is_exact and state.layout is None):
-            state.epoch, state.steps_done = divmod(step, self._steps_per_epoch or internals.ENDLESS_STEPS)
+            state.epoch, state.steps_done = divmod(step, self.steps_per_epoch or internals.ENDLESS_STEPS)
         elif self._by_epochs and not self.is_exact and state.length and state.layout in (None, layout):
             self._length = state.length
         if not skip_data and not state.epoch_is_over:
             state.steps_done, state.rows_done, state.random, state.earlier_epochs = 0, 0, None, []
         self.epoch, self._steps_done, self._rows_done = state.epoch, state.steps_done, state.rows_done
-        self._epoch_steps = state.steps_done if state.epoch_is_over else self._steps_per_epoch
+        self._epoch_steps = state.steps_done if state.epoch_is_over else self.steps_per_epoch
         if state.layout and state.steps_done and not state.epoch_is_over:
             self._check_layout(state)
         self._resume = (state, restore)

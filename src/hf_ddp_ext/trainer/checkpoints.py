@@ -131,7 +131,7 @@ class CheckpointWriter:
 
     def _note_best(self) -> None:
         state = self._trainer.state
-        if state.best_global_step == state.global_step:
+        if state.best_global_step == state.global_step and self._trainer.args.save_strategy != "no":
             state.best_model_checkpoint = os.path.join(self._run_dir, self.final.name)
 
 

@@ -12,6 +12,7 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import notes, patches
 from hf_ddp_ext.trainer.evaluation import Metrics, share_metrics
 from hf_ddp_ext.trainer.random_state import RandomState
+from hf_ddp_ext.trainer.rungs import Rungs
 from hf_ddp_ext.trainer.strategies import Strategy
 
 _STOPS = ("should_training_stop", "should_epoch_stop")
@@ -30,6 +31,7 @@ class Decisions:
         self.saves, self.epoch_has_ended = 0, False
         self.buffer_source: int | None = None
         """The rank whose buffers all ranks take, after a step has run."""
+        self.rungs: Rungs | None = None
         self._held: set[str] = set()
         self._preempted = self._is_logging = False
 
@@ -68,13 +70,18 @@ class Decisions:
         self.agree()
         self._is_logging, saves = trainer.control.should_log, self.saves
         try:
+            if self.rungs:
+                self.rungs.before_acting()
             original(tr_loss, *args, **kwargs)
+            if self.saves != saves:
+                self.agree()
+            if self.rungs and not self._preempted:
+                is_saved = self.saved_step == trainer.state.global_step and not trainer.args.save_only_model
+                self.rungs.after_acting(tr_loss, is_saved)
         except Preempted:  # raised on all ranks, by an evaluation that was cut short
             self._put_off()
         finally:
             self._is_logging = False
-        if self.saves != saves:
-            self.agree()
         if self._preempted:
             self._save_and_leave(lambda: original(tr_loss, *args, **kwargs))
         if self.epoch_has_ended and group.size > 1:

@@ -54,15 +54,26 @@ def why_rows_may_interact(trainer: Trainer) -> str | None:
     return None
 
 
+def _has_foreign_modules(trainer: Trainer) -> bool:
+    modules = trainer.model.modules()
+    return any(
+        internals.has_forward_hooks(each) or not type(each).__module__.startswith(_KNOWN_MODULES) for each in modules
+    )
+
+
+def training_runs_user_code(trainer: Trainer) -> bool:
+    """Tell whether any code from outside torch, transformers and PEFT sees a training batch after its collator."""
+    is_stock = has_stock_loss(trainer) and not overrides(trainer, "training_step", "_prepare_inputs", "_prepare_input")
+    return not is_stock or _has_foreign_modules(trainer)
+
+
 def evaluation_runs_user_code(trainer: Trainer) -> bool:
     """Tell whether an evaluation batch passes through any code that could start a collective."""
     stock_handler = TrainerCallback.on_prediction_step
     handlers = [getattr(each, "on_prediction_step", stock_handler) for each in trainer.callback_handler.callbacks]
-    foreign = [module for module in trainer.model.modules() if internals.has_forward_hooks(module)]
-    foreign += [each for each in trainer.model.modules() if not type(each).__module__.startswith(_KNOWN_MODULES)]
     return (
         not has_stock_loss(trainer)
-        or bool(foreign)
+        or _has_foreign_modules(trainer)
         or overrides(trainer, "prediction_step")
         or trainer.preprocess_logits_for_metrics is not None
         or any(not str(getattr(handler, "__module__", "")).startswith(_OURS_OR_STOCK) for handler in handlers)

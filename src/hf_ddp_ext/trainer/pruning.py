@@ -10,6 +10,7 @@ from hf_ddp_ext.log import nearest
 from hf_ddp_ext.search import active_trial
 from hf_ddp_ext.search.active_trial import SearchRefused
 from hf_ddp_ext.trainer import notes, trial_trainers
+from hf_ddp_ext.trainer.rungs import Rungs
 
 
 def comparable_step(step: int, steps_per_epoch: int | None, unit: int | None) -> int:
@@ -33,6 +34,7 @@ class MetricPruner(TrainerCallback):
         self._first = 0
         self._steps_per_epoch: int | None = None
         self._unit: int | None = None
+        self._rungs: Rungs | None = None
 
     def _step(self, step: int) -> int:
         return self._first + comparable_step(step, self._steps_per_epoch, self._unit)
@@ -46,6 +48,21 @@ class MetricPruner(TrainerCallback):
             self._first = trainers.steps_before
             trainers.steps_before = self._step(state.max_steps)
             active.report_again(self._step(state.global_step))
+            if active.order.leg:
+                if trainers.scheduled not in (None, args.output_dir):
+                    raise SearchRefused(
+                        "With scheduler='halving', only one training of a trial may have a PruningCallback, because "
+                        "its rungs decide when the trial pauses. Give the callback to one trainer, or use a pruner."
+                    )
+                trainers.scheduled = args.output_dir
+                trainers.rungs = self._rungs = Rungs(active, self._value_in, self._step, may_skip=False)
+
+    def _value_in(self, metrics: Mapping[str, float]) -> float | None:
+        value = next((metrics[name] for name in self._names if name in metrics), None)
+        if value is None:  # with several data sets, it may be among the next one's metrics
+            self._seen += metrics
+        self._has_found |= value is not None
+        return None if value is None else float(value)
 
     def on_evaluate(
         self,
@@ -57,16 +74,15 @@ class MetricPruner(TrainerCallback):
     ) -> None:
         if not (self._is_training and state.global_step and metrics):
             return
-        value = next((metrics[name] for name in self._names if name in metrics), None)
-        if value is None:  # with several data sets, it may be among the next one's metrics
-            self._seen += metrics
+        if (value := self._value_in(metrics)) is None:
             return
-        self._has_found = True
         if self._active:
             self._active.metrics = dict(metrics)
-            self._active.report_and_prune(float(value), self._step(state.global_step))
+            self._active.report_and_prune(value, self._step(state.global_step))
+            if self._rungs:
+                self._rungs.offer(value)
             return
-        self._trial.report(float(value), state.global_step)
+        self._trial.report(value, state.global_step)
         if self._trial.should_prune():
             raise optuna.TrialPruned
 

@@ -23,7 +23,17 @@ from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.recovery import record_of
 from hf_ddp_ext.search.replay_trial import ReplayTrial
 from hf_ddp_ext.search.run import Search
-from hf_ddp_ext.trainer import calls, checkpoints, models, notes, settings, strategies, trial_arguments, trial_trainers
+from hf_ddp_ext.trainer import (
+    calls,
+    checkpoints,
+    first_trial,
+    models,
+    notes,
+    settings,
+    strategies,
+    trial_arguments,
+    trial_trainers,
+)
 from hf_ddp_ext.trainer.search_trial import SearchFunctions, Space, TrainerTrial
 from hf_ddp_ext.trainer.train_data import is_presharded
 from hf_ddp_ext.trainer.unused_fields import FieldWatch
@@ -64,6 +74,7 @@ def hyperparameter_search(
         _check(trainer, job, options)
         search = Search(job, options, trainer.args.output_dir, as_lines=trainer.args.disable_tqdm)
         setup, watch = _describe(trainer, job), FieldWatch(trainer)
+        first = first_trial.values_in(space, trainer.args) if options.scheduler else None
         with Patcher() as patcher:
             patcher.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
             patcher.enter_context(trial_trainers.without_progress_bars(trainer))
@@ -73,7 +84,7 @@ def hyperparameter_search(
                     trial_trainers.free_model(trainer, job.group)
                 return TrainerTrial(trainer, functions, watch, active).run()
 
-            study = search.run(objective, setup)
+            study = search.run(objective, setup, first)
         notes.forget(trainer)
         keep(study)
         runs = best_runs(study, search.summary.choices)

@@ -17,6 +17,7 @@ from hf_ddp_ext.trainer import notes, patches, strategies, trial_arguments, tria
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.evaluation import Metrics
 from hf_ddp_ext.trainer.pruning import comparable_step
+from hf_ddp_ext.trainer.rungs import Rungs
 from hf_ddp_ext.trainer.train_data import is_presharded
 from hf_ddp_ext.trainer.unused_fields import FieldWatch
 
@@ -50,6 +51,7 @@ class TrainerTrial:
         self._loggers_open = False
         self._last: tuple[int, Metrics] | None = None
         self._best: Metrics | None = None
+        self._rungs: Rungs | None = None
 
     def run(self) -> float | list[float]:
         trainer, active, patcher = self._trainer, self._active, Patcher()
@@ -134,6 +136,9 @@ class TrainerTrial:
             self._loggers_open = True
             args.run_name = "-".join(filter(None, [args.run_name, self._name]))
             self._active.report_again(self._step(self._trainer.state.global_step))
+            if self._active.order.leg:
+                self._rungs = Rungs(self._active, self._single_objective, self._step, may_skip=True)
+                trial_trainers.of(self._active).rungs = self._rungs
         elif event == "on_train_end":
             if not self._scored_metrics():
                 self._evaluate_once()  # after this event it would open a second run in each logger
@@ -154,6 +159,13 @@ class TrainerTrial:
         self._trainer.objective = objective = self._objective(metrics)
         if not isinstance(objective, list):
             self._active.report_and_prune(objective, self._step(step))
+            if self._rungs:
+                self._rungs.offer(objective)
+
+    def _single_objective(self, metrics: Metrics) -> float:
+        objective = self._objective(metrics)
+        assert not isinstance(objective, list)  # the scheduler refuses several directions
+        return objective
 
     def keep_best(self, original: Callable[..., bool], *args: object, **kwargs: object) -> bool:
         is_best, state = original(*args, **kwargs), self._trainer.state

@@ -18,7 +18,7 @@ from torch import nn
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import models, notes
+from hf_ddp_ext.trainer import by_length, models, notes
 from hf_ddp_ext.trainer.batch_iterator import BatchIterator, StepPlan
 from hf_ddp_ext.trainer.batches import MicroBatch
 from hf_ddp_ext.trainer.buffers import Buffers
@@ -41,7 +41,7 @@ class Step:
         self._splitter = Splitter(strategy, job, batches.meter, "train", merged_from)
         self._may_repeat = bool(self.trainer.args.auto_find_batch_size or merged_from) and not strategy.is_sharded
         self._restore_buffers: Callable[[], None] = lambda: None
-        self.is_filler = False
+        self.is_filler = self.cuts_by_length = False
 
     @functools.cached_property
     def _buffers(self) -> Buffers:
@@ -97,12 +97,15 @@ class Step:
                 parameter.grad = None
             self._restore_buffers()
         loss = torch.zeros((), device=self.trainer.args.device)
+        # If pieces may be needed, nothing is sent during backward, so that a rank can start again by itself.
+        may_overlap = plan.is_even and not self._may_repeat
         for number in range(0 if is_repeat else index, index + 1):
-            pieces = meter.split(plan.batches[number], limit, collate)
+            whole = plan.batches[number]
+            parts = by_length.cut(self.trainer, whole, meter) if self.cuts_by_length else [whole]
+            pieces = [piece for part in parts for piece in meter.split(part, limit, collate)]
             for piece in pieces:
                 ends_step = is_last and number == index and piece is pieces[-1]
-                # If pieces may be needed, nothing is sent during backward, so that a rank can start again by itself.
-                what = Pass(ends_step, plan.is_even and not self._may_repeat, bool(piece.labels or not plan.labels))
+                what = Pass(ends_step, may_overlap, bool(piece.labels or not plan.labels))
                 with self._splitter.guard(piece is not pieces[-1]):
                     part = _MicroStep(self, piece, what).run(original, model)
                 loss = loss + part if number == index and what.has_weight else loss

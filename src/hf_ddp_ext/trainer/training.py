@@ -15,7 +15,18 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import RankFailure
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import best_model, callback_state, checkpoints, models, notes, out_of_memory, patches, settings
+from hf_ddp_ext.search.active_trial import SearchRefused
+from hf_ddp_ext.trainer import (
+    best_model,
+    callback_state,
+    checkpoints,
+    models,
+    notes,
+    out_of_memory,
+    patches,
+    settings,
+    trial_trainers,
+)
 from hf_ddp_ext.trainer.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.compat import contract, loaders
 from hf_ddp_ext.trainer.compat import state as internals
@@ -157,9 +168,12 @@ class TrainingLoop:
     ) -> object:
         return original(model, *args, **kw | {"evaluation_mode": True})  # which only leaves out DDP's wrapper
 
+    def _why_stock_batches(self) -> str:
+        strategy = self._strategy
+        return f"{type(self._trainer).__name__}.get_batch_samples" if strategy.manages_batches else strategy.name
+
     def _note_stock_batches(self) -> None:
-        trainer, strategy, job = self._trainer, self._strategy, self._job
-        cause = f"{type(trainer).__name__}.get_batch_samples" if strategy.manages_batches else strategy.name
+        trainer, job, cause = self._trainer, self._job, self._why_stock_batches()
         wanted = {"ddp_presharded_data": getattr(trainer.args, "ddp_presharded_data", False) and job.group.size > 1}
         for name, is_wanted in (wanted | {"ranks_per_trial": job.group.size < job.size}).items():
             if is_wanted:
@@ -205,6 +219,18 @@ class TrainingLoop:
             trainer.callback_handler.train_dataloader = self._batches.data.prepared
             self._strategy.after_wrapping(self._patcher)
 
+    def _follow_rungs(self) -> None:
+        rungs = self._decisions.rungs = trial_trainers.take_rungs()
+        if rungs is None:
+            return
+        if self._batches is None or self._step is None:
+            raise SearchRefused(
+                f"scheduler='halving' cannot be used with {self._why_stock_batches()}, where batches are left to "
+                "Trainer, because a paused trial would not go on exactly where it was. Use a pruner."
+            )
+        rungs.begin(self._strategy, self._batches, self._training.trial, self._training.ignore_keys)
+        self._step.cuts_by_length = rungs.may_cut_batches
+
     # Steps.
 
     def next_batches(self, original: object, iterator: object, num_batches: int, device: object) -> tuple[object, None]:
@@ -219,7 +245,8 @@ class TrainingLoop:
 
     def training_step(self, original: StepFunction, model: nn.Module, *args: object, **kwargs: object) -> torch.Tensor:
         assert self._step is not None
-        return self._step.run(original, model)
+        loss, rungs = self._step.run(original, model), self._decisions.rungs
+        return rungs.see(loss, bool(self._step.plan.labels)) if rungs else loss
 
     def on_event(
         self,
@@ -242,6 +269,8 @@ class TrainingLoop:
             control = original(event, args, state, control, **kwargs)
         if control.should_training_stop and counters and counters != callback_state.counters(self._trainer):
             self._stop_holds = True  # unlike a stop for a time limit, one by such counters would come again
+        if event == "on_train_begin":
+            self._follow_rungs()
         if event == "on_train_begin" and self._is_finished:
             self._restore(True)  # no epoch will run, and so ask for it
             control = self._trainer.control
@@ -328,5 +357,5 @@ class TrainingLoop:
         for flag in flags:
             setattr(self._trainer.control, flag, True)
         self._stop_holds |= "should_training_stop" in flags
-        if flags:
+        if flags or (self._decisions.rungs and self._decisions.rungs.is_due):
             internals.log_save_evaluate(self._trainer, self._training.trial, self._training.ignore_keys)

@@ -16,8 +16,10 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import active_trial
 from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.search.folders import paused_name
 from hf_ddp_ext.trainer import checkpoints, strategies
 from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.rungs import Rungs
 
 
 @dataclass
@@ -34,6 +36,10 @@ class TrialTrainers:
     """The steps of earlier trainers that reported to the pruner, so that the next one goes on counting."""
     is_one_trainer: bool = False
     """The trial is one of `hyperparameter_search`, which arranges all this itself."""
+    scheduled: str | None = None
+    """The folder of the one training that the scheduler judges."""
+    rungs: Rungs | None = None
+    """They are left here in on_train_begin, for the training loop to take."""
 
 
 _by_trial: "weakref.WeakKeyDictionary[ActiveTrial, TrialTrainers]" = weakref.WeakKeyDictionary()
@@ -41,6 +47,13 @@ _by_trial: "weakref.WeakKeyDictionary[ActiveTrial, TrialTrainers]" = weakref.Wea
 
 def of(active: ActiveTrial) -> TrialTrainers:
     return _by_trial.setdefault(active, TrialTrainers())
+
+
+def take_rungs() -> Rungs | None:
+    rungs = None
+    if active := active_trial.current():
+        rungs, of(active).rungs = of(active).rungs, None
+    return rungs
 
 
 def root_of(args: TrainingArguments) -> str:
@@ -112,15 +125,17 @@ def without_progress_bars(trainer: Trainer) -> Iterator[None]:
 
 
 def earlier_checkpoint(active: ActiveTrial, folders: list[str]) -> str | None:
-    """Collective: return the checkpoint that an interrupted try with these values had got to."""
+    """Collective: return the checkpoint that this trial had got to before a pause or an interruption."""
 
     def is_usable(checkpoint: Path) -> bool:
         # Without the optimizer, as after save_only_model, going on would not give the same weights.
         has_optimizer = any(checkpoint.glob("optimizer*")) or any(checkpoint.glob("global_step*"))
         return has_optimizer and checkpoints.stamp(checkpoint) not in active.order.strangers
 
-    checkpoint, _ = checkpoints.latest(active.job.group, folders, is_usable)
-    if checkpoint and active.is_leader:
+    leg = active.order.leg
+    paused = [os.path.join(folder, paused_name(leg.kept)) for folder in folders] if leg and leg.kept is not None else []
+    checkpoint, _ = checkpoints.latest(active.job.group, folders + paused, is_usable)
+    if checkpoint and active.is_leader and not (leg and leg.rung):
         logger.info(f"Trial {active.trial.number} goes on from {checkpoint}.")
     return checkpoint
 

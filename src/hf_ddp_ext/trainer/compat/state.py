@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -130,6 +131,25 @@ def log_save_evaluate(trainer: Trainer, trial: object, ignore_keys: list[str] | 
 
 def run_dir(trainer: Trainer, trial: object) -> str:
     return str(trainer._get_output_dir(trial))
+
+
+def save_checkpoint_into(trainer: Trainer, trial: object, folder: Path) -> None:
+    """Write a whole checkpoint in another folder, without callbacks, uploads, or any change to the best checkpoint."""
+    settings = {"save_only_model": False, "save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
+    with Patcher() as patcher:
+        patcher.set(trainer, "_get_output_dir", lambda trial: str(folder))
+        for name, value in settings.items():
+            patcher.set(trainer.args, name, value)
+        trainer._save_checkpoint(trainer.model_wrapped, trial)
+
+
+def logged_loss(trainer: Trainer) -> tuple[float, int]:
+    """Return the sum of the losses that have been logged, and the step of the last log."""
+    return trainer._total_loss_scalar, trainer._globalstep_last_logged
+
+
+def set_logged_loss(trainer: Trainer, total: float, step: int) -> None:
+    trainer._total_loss_scalar, trainer._globalstep_last_logged = total, step
 
 
 @functools.cache

@@ -1,0 +1,90 @@
+"""The scheduler's decisions, on curves that are given."""
+
+import math
+import random
+
+import pytest
+
+from hf_ddp_ext.search.halving import RUNGS, Curve, Task, tasks, wave_size
+from hf_ddp_ext.trainer.rungs import place_rungs
+
+
+def play(truth, groups=1, seed=0):
+    """Run the tasks one at a time, in a random order. A short row of `truth` is a trial that fails there."""
+    order, curves, widths = random.Random(seed), [Curve() for _ in truth], {}
+    while due := tasks(curves, groups):
+        task = order.choice(due)
+        curve, row = curves[task.place], truth[task.place]
+        widths[task.place, len(curve.scores)] = task.groups
+        curve.has_ended = len(curve.scores) == len(row)
+        curve.scores += row[len(curve.scores) :][:1]
+        curve.has_ended |= len(curve.scores) > RUNGS or math.inf in curve.scores
+    return [len(curve.scores) for curve in curves], widths
+
+
+def steady(count):
+    return [[place + 10 / (rung + 1) for rung in range(RUNGS + 1)] for place in range(count)]
+
+
+def test_few_trials_go_far_when_early_scores_are_right():
+    reached, _ = play(steady(24))
+    assert reached[:2] == [4, 4]
+    assert [sum(count > rung for count in reached) for rung in range(4)] == [24, 8, 3, 2]
+
+
+@pytest.mark.parametrize("groups", [1, 2, 3, 8])
+def test_the_order_of_arrival_changes_no_decision_and_no_width(groups):
+    for case in range(25):
+        draw = random.Random(case)
+        truth = [[draw.random() for _ in range(draw.choice([0, 2, 3, 4, 4, 4, 4]))] for _ in range(draw.randint(1, 30))]
+        first, *others = (play(truth, groups, seed) for seed in range(4))
+        assert all(other == first for other in others), case
+
+
+def test_a_ranking_that_turns_over_is_screened_longer():
+    truth = [[10 + place, 10 - place / 4, 9 - place / 3, 8 - place / 3] for place in range(24)]
+    assert play(truth)[0][-1] == 4
+
+
+def test_a_slow_starter_that_gains_is_followed_to_the_end():
+    assert play([*steady(11), [40, 24, 9, 0]])[0][-1] == 4
+
+
+def test_leaders_that_diverge_or_fail_give_their_places_to_others():
+    truth = steady(12)
+    for row in truth[:3]:
+        row[3] = math.inf
+    truth[3].pop()
+    assert play(truth)[0][4:6] == [4, 4]
+
+
+def test_the_last_trials_share_the_free_groups():
+    _, widths = play(steady(24), groups=8)
+    assert (widths[0, 0], widths[0, 1], widths[0, 2], widths[0, 3]) == (1, 1, 2, 4)
+
+
+def test_an_earlier_winner_takes_a_place_and_needs_no_training():
+    curves = [Curve([1.0, 1.0, 1.0]), Curve([2.0, 2.0, 2.0]), Curve([0.0] * 4, has_ended=True, is_incumbent=True)]
+    assert tasks(curves, groups=2) == [Task(0, groups=2)]
+
+
+def test_wave_sizes():
+    assert wave_size(room=40, total=40, queued=0, groups=2, sampler_learns=True) == 12
+    assert wave_size(room=16, total=40, queued=0, groups=2, sampler_learns=True) == 16
+    assert wave_size(room=40, total=40, queued=40, groups=2, sampler_learns=True) == 40
+    assert wave_size(room=None, total=None, queued=0, groups=2, sampler_learns=False) == 256
+
+
+@pytest.mark.parametrize(
+    ("total", "warmup", "evaluations", "steps"),
+    [
+        (80, 0, range(0), [10, 20, 40]),
+        (24, 0, range(4, 24, 4), [4, 8, 12]),
+        (100, 20, range(10, 100, 10), [30, 40, 60]),
+        (90, 0, range(30, 90, 30), [12, 30, 60]),
+        (10, 50, range(0), [9, 9, 9]),
+        (1, 0, range(0), [0, 0, 0]),
+    ],
+)
+def test_rungs_lie_after_warm_up_and_before_the_end(total, warmup, evaluations, steps):
+    assert place_rungs(total, warmup, evaluations) == steps
