@@ -109,6 +109,23 @@ def test_count_limits_a_command_and_run_cap_and_target_limit_the_study(ranks):
         assert [list(trial.intermediate_values) for trial in trials(ranks, "b")] == [[4, 8]]
 
 
+@pytest.mark.parametrize("ranks_per_trial", [1, 2])
+def test_the_scheduler_pauses_trials_and_the_best_ends_as_it_would_alone(ranks, ranks_per_trial):
+    text = "method: grid\nparameters: {learning_rate: {values: [1e-4, 1e-3, 0.2, 3e-3, 1e-2, 3e-2]}}"
+    words = [*ARGS, "--max_steps=24"]
+    output = sweep(ranks, text, *words, flags=["--scheduler=halving", f"--ranks-per-trial={ranks_per_trial}"])
+    best = trials(ranks)[2]
+    assert len(trials(ranks)) == 6 and states(ranks).count("PRUNED") >= 3 and "Trial 2 is the best" in output
+    assert result_in(folder(ranks, 2))["steps"][0] > 1 and not list(ranks.folder.glob("out/**/.paused-*"))
+    command(ranks, ["run", *words, "--learning_rate=0.2", "--output_dir=alone"])
+    assert result_in(ranks.folder / "alone")["loss"] == pytest.approx(best.value, abs=1e-6)
+
+
+def test_the_scheduler_needs_the_metric_in_its_own_evaluations(ranks):
+    output = sweep(ranks, RATES + "metric: {name: eval/los}", flags=["--scheduler=halving"], code=2)
+    assert "Did you mean 'eval_loss'" in output and len(trials(ranks)) == 1
+
+
 def test_early_terminate_counts_loggings_of_the_metric(ranks):
     sweep(ranks, RATES + "early_terminate: {type: hyperband, min_iter: 2, eta: 2}", *ARGS, *EVALUATING)
     assert states(ranks) == "COMPLETE PRUNED PRUNED PRUNED"

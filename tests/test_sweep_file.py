@@ -4,10 +4,12 @@ import json
 import math
 import random
 import statistics
+from functools import partial
 
 import optuna
 import pytest
 import yaml
+from optuna.distributions import IntDistribution
 
 from commands import PROJECT
 from hf_ddp_ext import cli
@@ -45,7 +47,7 @@ def drawn(file, count):
     study = optuna.create_study(sampler=sampling.sampler_for(file))
     for _ in range(count):
         trial = study.ask()
-        yield sampling.values_of(file, lambda name, each: sampling.suggest(trial, name, each))  # noqa: B023
+        yield sampling.values_of(file, partial(sampling.suggest, trial))
         study.tell(trial, trial.number % 3)
 
 
@@ -73,7 +75,7 @@ def test_json_and_anchors(file_of):
     assert file_of(text.encode("utf-16"), "sweep.json").parameters == file_of(text).parameters
     assert file_of(text).parameters == file_of(CLEAN).parameters
     merged = file_of("method: grid\nparameters: {a: &a {min: 1, max: 3}, b: {<<: *a, max: 5}}")
-    assert merged.grid_size == 15
+    assert [each.size for each in merged.parameters.values()] == [3, 5]
 
 
 BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
@@ -162,13 +164,23 @@ def test_each_distribution(file_of, entry, low, median, high):
 
 def test_a_huge_grid_is_walked_without_being_built(file_of):
     file = file_of(one("{min: 0, max: 999999999999}", "grid") + "  y: {values: [[a, b], {c: 1}, '[]']}")
-    assert file.grid_size == 3 * 10**12
+    assert sampling.sampler_for(file).trials_left(optuna.create_study()) == 3 * 10**12
     assert [file.command.flags(values) for values in drawn(file, 4)] == [
         ["--x=0", "--y", "a", "b"],
         ["--x=0", '--y={"c": 1}'],
         ["--x=0", "--y=[]"],
         ["--x=1", "--y", "a", "b"],
     ]
+
+
+def test_a_trial_that_is_queued_from_outside_takes_a_point_only_if_it_is_one(file_of):
+    file = file_of(one("{distribution: q_uniform, min: 0.1, max: 0.4, q: 0.1}", "grid"))
+    study, seen = optuna.create_study(sampler=sampling.sampler_for(file)), []
+    study.enqueue_trial({"x": 0.3})
+    study.add_trial(optuna.create_trial(params={"x": 9}, distributions={"x": IntDistribution(9, 9)}, value=1))
+    while left := study.sampler.trials_left(study):
+        seen.append((left, sampling.values_of(file, partial(sampling.suggest, study.ask()))["x"]))
+    assert seen == [(4, 0.3), (3, 0.1), (2, 0.2), (1, 0.4)]
 
 
 def test_the_command_and_the_bands(file_of, monkeypatch):

@@ -77,8 +77,6 @@ def set_study_attr(study: optuna.Study, key: str, value: Any) -> None:
 def grid_is_taken(study: optuna.Study) -> bool:
     """Whether each point of a grid has been given out. Optuna would give a running or finished one out again."""
     sampler = study.sampler
-    if hasattr(sampler, "grid_is_taken"):  # the grid of a sweep file
-        return bool(sampler.grid_is_taken(study))
     if not isinstance(sampler, optuna.samplers.GridSampler):
         return False
     trials = study.get_trials(deepcopy=False)

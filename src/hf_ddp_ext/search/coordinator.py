@@ -141,6 +141,8 @@ class Coordinator:
         options = self._options
         limits = [] if options.n_trials is None else [options.n_trials - self._started]
         limits += [] if options.max_trials is None else [max(0, options.max_trials - self.recovery.counted())]
+        if hasattr(sampler := self.study.sampler, "trials_left"):  # the grid of a sweep file
+            limits.append(sampler.trials_left(self.study))
         return min(limits, default=None)
 
     def may_draw(self) -> bool:

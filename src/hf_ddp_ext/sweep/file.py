@@ -66,10 +66,6 @@ class SweepFile:
     def searched(self) -> dict[str, Parameter]:
         return {name: each for name, each in self.parameters.items() if not is_constant(each)}
 
-    @property
-    def grid_size(self) -> int:
-        return math.prod(each.size or 0 for each in self.parameters.values())
-
 
 def is_constant(parameter: Parameter) -> bool:
     return isinstance(parameter, Choices) and parameter.size == 1

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 
 from hf_ddp_ext.sweep.document import Section, SweepFileError, Value
 
@@ -45,12 +46,15 @@ class Choices:
     def size(self) -> int:
         return len(self.values)
 
-    @property
+    @cached_property
     def stored(self) -> list[Stored]:
         return [text if isinstance(value, list | dict) else value for text, value in self.values.items()]
 
     def at(self, index: int) -> Stored:
         return self.stored[index]
+
+    def holds(self, stored: Stored) -> bool:
+        return stored in self.stored
 
     def draw(self, generator: random.Random) -> Stored:
         return generator.choices(self.stored, self.weights)[0]
@@ -78,6 +82,9 @@ class Range:
 
     def at(self, index: int) -> float:
         return self.restore(self.low + index * (self.step or 0))
+
+    def holds(self, stored: Stored) -> bool:
+        return isinstance(stored, int | float) and self.low <= self.restore(stored) <= self.high
 
     def draw(self, generator: random.Random) -> float:
         return min(max(self.restore(self.sample(generator)), self.low), self.high)

@@ -1,7 +1,9 @@
 """A sweep file's method, distributions and early termination, in Optuna's terms."""
 
 import copy
+import math
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
@@ -94,34 +96,39 @@ class GridSampler(optuna.samplers.RandomSampler):
         self._given[trial.number] = dict(zip(self._parameters, point, strict=True))
 
     def sample_independent(self, study: optuna.Study, trial: FrozenTrial, name: str, _: BaseDistribution) -> Stored:
-        return self._given[trial.number][name] if trial.number in self._given else trial.params[name]
+        if trial.number not in self._given:  # it was taken over from another job
+            self.before_trial(study, trial)
+        return self._given[trial.number][name]
 
-    def grid_is_taken(self, study: optuna.Study) -> bool:
-        return self._free_point(study) is None and not study.get_trials(deepcopy=False, states=[TrialState.WAITING])
+    def trials_left(self, study: optuna.Study) -> int:
+        """The coordinator asks this to learn how long the search is, and when it is over."""
+        queued = len(study.get_trials(deepcopy=False, states=[TrialState.WAITING]))
+        if self._free_point(study) is None:
+            return queued
+        size = math.prod(each.size or 1 for each in self._parameters.values())
+        taken = sum(not is_false_start for is_false_start, _ in self._tried(study).values())
+        return min(queued + max(1, size - taken), sys.maxsize)
 
     def _free_point(self, study: optuna.Study, asking: int | None = None) -> Point | None:
         """A point that has had only a false start comes last, so that a few bad points cannot block the rest."""
-        forgiven = set(Record.of(study).false_starts)
-        taken: set[Point] = set()
-        tried: dict[Point, int] = {}
+        tried = self._tried(study, asking)
+        again = [point for point, (is_false_start, _) in tried.items() if is_false_start]
+        new = (point for point in self._points() if point not in tried)
+        return next(new, min(again, key=tried.__getitem__, default=None))
+
+    def _tried(self, study: optuna.Study, asking: int | None = None) -> dict[Point, tuple[bool, int]]:
+        """For each point of the grid that a trial has, tell whether its last one was a false start, and its number."""
+        forgiven, tried = set(Record.of(study).false_starts), {}
         for trial in study.get_trials(deepcopy=False):
             values = self._given.get(trial.number, {}) | trial.system_attrs.get("fixed_params", {}) | trial.params
-            if trial.number != asking and values.keys() >= self._parameters.keys():
+            known = [name in values and each.holds(values[name]) for name, each in self._parameters.items()]
+            if trial.number != asking and all(known):
                 point = tuple(
                     values[name] if isinstance(each, Choices) else each.restore(values[name])
                     for name, each in self._parameters.items()
                 )
-                if trial.number in forgiven:
-                    tried[point] = trial.number
-                else:
-                    taken.add(point)
-        again = []
-        for point in self._points():
-            if point not in taken:
-                if point not in tried:
-                    return point
-                again.append(point)
-        return min(again, key=tried.__getitem__, default=None)
+                tried[point] = (trial.number in forgiven, trial.number)
+        return tried
 
     def _points(self) -> Iterator[Point]:
         """Count through the grid as an odometer does. itertools.product would first copy each range."""

@@ -112,7 +112,7 @@ class Sweep:
             catch=(Exception,),
             gc_after_trial=True,
             callbacks=[self._failures, self._stop_at_target],
-            **({"scheduler": flags.scheduler} if flags.scheduler else {}),
+            scheduler=flags.scheduler,
             **limits,
         )
 
@@ -165,10 +165,7 @@ class Sweep:
         if any(file.metric.is_reached_by(trial.values[0]) for trial in best_trials(study)):
             logger.info(f"The target of {file.metric.target:g} has been reached, so no new trial starts.")
             count = 0
-        elif file.method == "grid":
-            done = sum(trial.state.is_finished() and trial.number not in forgiven for trial in trials)
-            logger.info(f"The grid has {file.grid_size:,} points" + (f"; {done} trials have run." if done else "."))
-        elif count is None and left is None:
+        elif count is None and left is None and file.method != "grid":
             logger.info("With neither run_cap nor --count, the sweep goes on until `hf-ddp study stop` or Ctrl-C.")
         where = "its database" if "://" in place else place  # a URL may hold a password
         logger.info(f"{'Going on with' if trials else 'Starting'} the study {study.study_name!r} in {where}.")

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -81,6 +81,10 @@ class _Logged(TrainerCallback):
         self.metric, self._active = metric, active
         self.values: dict[str, float] = {}
 
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: object, **kw: object) -> None:
+        for logs in state.log_history:  # a trial that is resumed at its last step will not evaluate again
+            self.on_log(logs=logs)
+
     def on_log(self, *unused: object, logs: Mapping[str, object] | None = None, **kwargs: object) -> None:
         self.values |= {name: float(value) for name, value in (logs or {}).items() if isinstance(value, Real)}
 
@@ -101,17 +105,17 @@ class _Logged(TrainerCallback):
         has_worked = self._active.trial.study.get_trials(states=[TrialState.COMPLETE])
         raise (ValueError if has_worked else SearchRefused)(self.why_missing("never logged"))
 
-    def why_missing(self, verb: str) -> str:
-        wanted = self.metric.name
-        names = [name for name in self.values if not name.endswith(("_runtime", "_per_second"))]
+    def why_missing(self, verb: str, unlogged: Sequence[str] = ()) -> str:
+        wanted, known = self.metric.name, dict.fromkeys([*self.values, *unlogged])
+        names = [name for name in known if not name.endswith(("_runtime", "_per_second"))]
         found = f"It has logged {', '.join(names)}." if names else "No Trainer has logged anything."
         if self.metric.is_from_training:
             remedy = " Trainer logs the training loss every --logging_steps steps."
-        elif not any(name.startswith("eval_") for name in self.values):
+        elif not any(name.startswith("eval_") for name in known):
             remedy = " Make it evaluate, for example with --eval_strategy epoch."
         else:
             remedy = ""
-        close = nearest(wanted.removeprefix("train/").replace("/", "_"), self.values)
+        close = nearest(wanted.removeprefix("train/").replace("/", "_"), known)
         return f"The script {verb} the sweep's metric {wanted!r}.{close}{remedy} {found}"
 
 
@@ -140,11 +144,12 @@ class _Reporter(PruningCallback):
             super().on_evaluate(*args, **kwargs)
 
     def on_step_begin(self, *args: object, **kwargs: object) -> None:
+        seen = self._seen  # the scheduler's own evaluations reach no callback
         try:
             super().on_step_begin(*args, **kwargs)
         except SearchRefused:
             if self._is_needed:
-                why = self._logged.why_missing("has evaluated without")
+                why = self._logged.why_missing("has evaluated without", seen)
                 raise SearchRefused(f"{why} Stopping trials early needs it in each evaluation.") from None
             if self._logged.name is None and self._active and self._active.job.rank == 0:
                 say_once(f"{self._logged.why_missing('has not yet logged')} The sweep will end if it never does.")
