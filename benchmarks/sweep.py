@@ -15,6 +15,7 @@ import shared
 TARGET = 3
 GRID = {"learning_rate": [3e-4, 1e-3, 3e-3, 1e-2], "hidden_size": [16, 32, 64]}
 FIXED = ["--use_cpu", "--report_to=none", "--disable_tqdm=True", "--max_steps=40", "--save_strategy=no"]
+FIXED += ["--average_tokens_across_devices=False"]  # or stock Trainer would double this model's loss on two ranks
 
 
 @dataclass
