@@ -26,6 +26,7 @@ HEADS = {
 def tiny(head, kind):
     transformers.set_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SIZES | SEQ2SEQ | {"num_labels": 20})
+    config.use_cache, config.num_decoder_layers = False, 1
     return HEADS[head][0].from_config(config).eval()
 
 
@@ -56,9 +57,9 @@ def test_a_scheduled_trial_trains_the_same_weights_on_fewer_tokens(ranks, build,
     def search(**options):
         by_length._PASS_COST["cpu"], tokens, end, rows = 2, [], [], toys.sentences(41, labels=labels)
 
-        def count(original, ids, *args):
-            tokens.append(ids.numel() * torch.is_grad_enabled())
-            return original(ids, *args)
+        def count(original, ids, table, *args):
+            tokens.append(ids.numel() * (torch.is_grad_enabled() and len(table) == SIZES["vocab_size"]))
+            return original(ids, table, *args)
 
         spy = toys.On(train_end=lambda *_: end.__setitem__(slice(None), weights(trainer.model)))
         settings = toys.SGD | {"per_device_train_batch_size": 5, "gradient_accumulation_steps": 2}

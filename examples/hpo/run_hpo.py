@@ -36,6 +36,7 @@ class SearchArguments:
     )
     timeout: float | None = field(default=None, metadata={"help": "Start no trial after this many seconds."})
     ranks_per_trial: int | None = field(default=None, metadata={"help": "Run trials side by side. Default: all ranks."})
+    scheduler: str | None = field(default=None, metadata={"help": "'halving' pauses and promotes. Default: a pruner."})
     storage: str | None = field(default=None, metadata={"help": "A file or an Optuna URL. Default: in --output_dir."})
     use_lora: bool = field(
         default=False, metadata={"help": "Train LoRA adapters, and search for their rank too.", "aliases": ["--lora"]}
@@ -128,7 +129,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         timeout=search.timeout,
         ranks_per_trial=search.ranks_per_trial,
         sampler=optuna.samplers.TPESampler(seed=args.seed, n_startup_trials=6),
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
+        scheduler=search.scheduler,
+        pruner=None if search.scheduler else optuna.pruners.MedianPruner(n_startup_trials=2),
         catch=(torch.OutOfMemoryError,),
         storage=search.storage or output / "study.log",
         study_name=study_name,

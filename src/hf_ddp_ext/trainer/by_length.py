@@ -53,7 +53,7 @@ def is_known_to_be_safe(strategy: Strategy) -> bool:
 def cut(trainer: Trainer, batch: MicroBatch, meter: BatchMeter) -> list[MicroBatch]:
     """Return pieces with less padding, or the batch itself if that would not pay or is not known to be the same."""
     data, model = batch.data, models.base_model(trainer)
-    is_seq2seq = model.config.is_encoder_decoder
+    is_seq2seq = type(model).__name__.endswith("ForConditionalGeneration")
     if not (
         isinstance(data, Mapping) and {"input_ids", "attention_mask", "labels"} <= set(data) <= {*_INPUTS, *_TARGETS}
     ):

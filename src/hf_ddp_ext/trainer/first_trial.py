@@ -61,7 +61,7 @@ def values_in(space: Space, args: TrainingArguments) -> dict[str, object]:
     return {}
 
 
-def _as_member(distribution: BaseDistribution, value: object) -> list[object]:
+def _as_member(distribution: BaseDistribution, value: object) -> Sequence[object]:
     """Return the distribution's own form of a value, or nothing if the value lies outside."""
     if isinstance(distribution, CategoricalDistribution):
         return [each for each in distribution.choices if each == value][:1]

@@ -149,7 +149,8 @@ def logged_loss(trainer: Trainer) -> tuple[float, int]:
 
 
 def set_logged_loss(trainer: Trainer, total: float, step: int) -> None:
-    trainer._total_loss_scalar, trainer._globalstep_last_logged = total, step
+    """Make the logged loss and the final training loss those of a run that began at step 0."""
+    trainer._total_loss_scalar, trainer._globalstep_last_logged, trainer._initial_global_step = total, step, 0
 
 
 @functools.cache
