@@ -141,7 +141,7 @@ def measure(mode: str, data: Path) -> Run:
             study.enqueue_trial({"learning_rate": rate})
         words = [__file__, str(data), mode, "--work-in", name]
         alone = [sys.executable, *words]
-        commands = dict.fromkeys(UNRELATED, [alone, alone]) | {"ray": [without_network(alone, folder)]}
+        commands = {each: [alone, alone] for each in UNRELATED} | {"ray": [without_network(alone, folder)]}
         began = time.time()
         seconds = shared.timed(commands.get(mode) or [shared.two_ranks() + words], folder / "log")
         if mode == "ray":
