@@ -257,3 +257,27 @@ def test_what_the_scheduler_cannot_do_is_refused(ranks):
         return True
 
     assert ranks.agreed(body)
+
+
+@pytest.mark.parametrize("fault", ["exception", "death"])
+def test_a_fault_in_a_widened_trial_costs_only_that_trial(ranks, fault):
+    def body(rank, fault):
+        def strike(state, control):
+            if fault and rank == 1 and dist.get_world_size() > 1 and not Path("fired").exists():
+                toys.fire()
+                os.kill(os.getpid(), signal.SIGKILL) if fault == "death" else toys.fail(KeyError("injected"))
+
+        if rank == 0:
+            queued(RATES[:5], storage=journal(Path("study.log")))
+        options = {"storage": "study.log", "load_if_exists": True, "max_trials": 5, "catch": KeyError}
+        objective = objective_for(before=lambda rate: On(step_end=strike))
+        study = hf_ddp_ext.optimize(objective, scheduler="halving", ranks_per_trial=1, **options)
+        return [state for state, _ in outcome(study).values()]
+
+    if fault == "death":
+        assert all(ranks.launch(lambda rank: body(rank, fault), 3).codes)
+    states = ranks.agreed(lambda rank: body(rank, fault), 3)
+    assert toys.fired_at(ranks.folder)
+    assert (len(states), states.count("FAIL"), states.count("RUNNING")) == (5, fault == "exception", 0)
+    assert states.count("COMPLETE") >= 2
+    assert not paused_states(ranks.folder)
