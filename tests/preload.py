@@ -1,6 +1,8 @@
 """Imported once by the fork server, so that each rank starts in a few milliseconds."""
 
+import functools
 import gc
+import importlib.metadata
 import importlib.util
 import os
 
@@ -9,10 +11,15 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import datasets  # noqa: F401
 import torch._dynamo  # noqa: F401
+import transformers.trainer_seq2seq  # noqa: F401
 
 import toys  # noqa: F401
 
 if importlib.util.find_spec("deepspeed"):  # accelerate would import it in every rank
     import deepspeed  # noqa: F401
+
+# accelerate parses this package's metadata for every loader, which takes a sixth of a tiny job's time.
+importlib.metadata.metadata = functools.cache(importlib.metadata.metadata)
+importlib.metadata.metadata("datasets")
 
 gc.freeze()
