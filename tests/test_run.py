@@ -40,6 +40,16 @@ def test_the_script_sees_what_it_would_under_python(tmp_path, script):
     assert ours.output == plain.output.replace('"__annotations__", ', "")
 
 
+@pytest.mark.parametrize("script", [["train.py"], ["-m", "train"]])
+def test_a_spawned_worker_finds_the_scripts_own_functions(tmp_path, script):
+    (tmp_path / "train.py").write_text(
+        "import multiprocessing\n"
+        "def work():\n    print('the worker is', __name__)\n"
+        "if __name__ == '__main__':\n    multiprocessing.get_context('spawn').Process(target=work).start()\n"
+    )
+    assert "the worker is __mp_main__" in succeed([*HF_DDP, "run", *script], tmp_path)
+
+
 def test_two_ranks_train_as_one_process_does(ranks):
     (ranks.folder / "train.py").write_text(
         "import os\nos.environ['HF_HUB_CACHE'] = 'set-by-the-script'\n"

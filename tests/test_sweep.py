@@ -89,6 +89,13 @@ def test_failed_trials_are_recorded_and_the_same_command_goes_on_after_a_kill(ra
     assert "another script, metric or fixed flags" in sweep(ranks, text, *words, "--seed=1") and len(trials(ranks)) == 6
 
 
+def test_sigterm_prints_the_best_so_far(ranks):
+    (ranks.folder / "sweep.yaml").write_text("method: grid\nparameters: {fault: {values: [none, preempt, never]}}")
+    outcome = ranks.launch(lambda rank: cli.main(["sweep", "sweep.yaml", *ARGS]), 1)
+    assert outcome.codes == [143] and "Trial 0 is the best" in outcome.output and "same command" in outcome.output
+    assert states(ranks) == "COMPLETE FAIL WAITING"
+
+
 def test_three_false_starts_end_the_sweep_and_use_nothing_up(ranks):
     text = RATES + "run_cap: 4"
     output = sweep(ranks, text, *ARGS, "--fault=raise", code=1)

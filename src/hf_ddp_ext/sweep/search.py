@@ -16,6 +16,7 @@ from hf_ddp_ext.distributed import compat, start
 from hf_ddp_ext.environments.placement import SetupError
 from hf_ddp_ext.log import logger, table
 from hf_ddp_ext.monitor import job as jobs
+from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.optimization import optimize
 from hf_ddp_ext.runner import hooks
 from hf_ddp_ext.runner.script import Script
@@ -77,6 +78,11 @@ class Sweep:
             if self._study:
                 self._failures.forgive(self._study)
                 logger.error("The sweep has stopped. Correct the error above, and run the command again.")
+        except (Preempted, KeyboardInterrupt):
+            if self._study:
+                self._print_best(self._study)
+                logger.warning("The sweep was interrupted. Run the same command to go on with it.")
+            raise
         if job.size == 1:
             return code
         with job.call("the end of the sweep"):  # a launcher would end rank 0 before it has spoken
@@ -217,10 +223,13 @@ class Sweep:
                 "command again: these trials do not count toward run_cap or the grid."
             )
             return 1
-        if best:
-            encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows cannot take every character
-            print(self._describe(best[0]).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        self._print_best(self._study)
         return 0 if best else 1
+
+    def _print_best(self, study: optuna.Study) -> None:
+        for best in best_trials(study):
+            encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows cannot take every character
+            print(self._describe(best).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
     def _describe(self, best: FrozenTrial) -> str:
         file, job, record = self._file, self._job, record_of(best)
