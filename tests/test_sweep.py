@@ -149,6 +149,7 @@ def test_early_terminate_counts_loggings_of_the_metric(ranks):
             0,
         ),
         (RATES + "  width: {values: [2, 2.5]}", [], "--width: invalid int value: '2.5'", 0),
+        (RATES, ["--count", "2"], "no flag --count. The flags of `hf-ddp sweep` go before", 1),
         (RATES, ["--widht=3"], "no flag --widht. Did you mean '--width'", 1),
         (
             RATES + "metric: {name: eval/los}",
@@ -163,7 +164,7 @@ def test_early_terminate_counts_loggings_of_the_metric(ranks):
             1,
         ),
     ],
-    ids=["flag", "value", "fixed flag", "metric", "metric for pruning"],
+    ids=["flag", "value", "our flag", "fixed flag", "metric", "metric for pruning"],
 )
 def test_a_mistake_gets_one_early_error(ranks, text, words, message, ran):
     output = sweep(ranks, text, *ARGS, *words, code=2)

@@ -3,8 +3,10 @@
 With FULL_MATRIX set, every trial is compared with its command run alone, and each rank is a new process.
 """
 
+import importlib.util
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -50,7 +52,8 @@ def test_a_trial_has_the_score_of_its_command_run_alone(ranks, kind):
     space |= {"beta": [0.1, 0.5] if IS_FULL else [0.5]} if kind == "DPO" else {}
     parameters = {name: {"values": values} for name, values in space.items()}
     (ranks.folder / "sweep.json").write_text(json.dumps({"method": "grid", "parameters": parameters}))
-    script = ["-m", f"trl.scripts.{kind.lower()}", *FLAGS]
+    sft = Path(importlib.util.find_spec("trl").origin).parent / "scripts" / "sft.py"
+    script = [str(sft), *FLAGS] if kind == "SFT" else ["-m", "trl.scripts.dpo", *FLAGS]
 
     scores = []
     for size in (1, 2):

@@ -1,6 +1,7 @@
 """Running a script or module in this process, as `python SCRIPT` or `python -m MODULE` would."""
 
 import builtins
+import functools
 import importlib.util
 import os
 import pkgutil
@@ -43,8 +44,7 @@ class Script:
     def run(self, arguments: Sequence[str]) -> None:
         """Run it as a new `__main__`, which stays in place afterwards for threads and exit handlers."""
         sys.argv[:] = [self.name, *arguments]
-        if not getattr(sys.flags, "safe_path", False):
-            sys.path[0] = self.home
+        _put_first_on_path(self.home)
         if not self.is_module and pkgutil.get_importer(self.name):  # a folder or an archive with a __main__.py
             runpy.run_path(self.name, run_name="__main__")
             return
@@ -72,3 +72,10 @@ class Script:
             raise SystemExit(f"There is no module called {self.name!r} that can be run.")
         sys.argv[0] = spec.origin or self.name
         return importlib.util.module_from_spec(spec)
+
+
+@functools.cache
+def _put_first_on_path(folder: str) -> None:
+    """It takes the place of this command's own folder. Only once, since a script's imports may add to the path."""
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = folder

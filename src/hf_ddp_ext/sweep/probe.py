@@ -18,6 +18,7 @@ from hf_ddp_ext.sweep.file import SweepFile
 from hf_ddp_ext.sweep.parameters import Choices
 
 OUTPUT_FLAGS = ("--output_dir", "--output-dir")
+_OWN_FLAGS = ("--nproc-per-node", "--count", "--ranks-per-trial", "--scheduler", "--storage", "--study-name")
 _MOST_VALUES_CHECKED = 50
 
 Parse = Callable[[Sequence[str]], tuple[argparse.Namespace, list[str]]]
@@ -98,6 +99,8 @@ def probe(script: Script, file: SweepFile, output_dir: list[str]) -> Findings:
 
 
 def no_such_flag(script: Script, flag: str, flags: Mapping[str, object]) -> str:
+    if flag.replace("_", "-") in _OWN_FLAGS:
+        return f"{script.name} has no flag {flag}. The flags of `hf-ddp sweep` go before the sweep file."
     return f"{script.name} has no flag {flag}.{nearest(flag, flags)}"
 
 

@@ -124,7 +124,7 @@ class Sweep:
 
     @property
     def _root(self) -> str:
-        return self._output_dir or DEFAULT_OUTPUT_DIR
+        return os.path.expanduser(self._output_dir or DEFAULT_OUTPUT_DIR)  # as Trainer does
 
     def _probe(self) -> probe.Findings:
         """Also find the flag that names the script's output folder, and take it out of the fixed ones."""
