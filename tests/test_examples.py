@@ -56,8 +56,8 @@ def test_hpo_writes_its_results_and_keeps_its_study(ranks, more):
     assert json.loads((output / "best_run.json").read_text()) == {"version": 1, **best}
     assert ("lora_rank" in best["hyperparameters"]) == bool(more) and "world size 2" in ranks.output
     assert transformers.AutoModelForSequenceClassification.from_pretrained(output).config.id2label[0] == "alarms"
-    assert (output / "search.png").read_bytes().startswith(b"\x89PNG")
-    assert ranks.agreed(hpo(words)) == best and " scored " not in ranks.output
+    assert "Finished, best first" in ranks.output and "Plotly.newPlot" in (output / "report.html").read_text("utf-8")
+    assert ranks.agreed(hpo(words)) == best and "] Trial " not in ranks.output
 
 
 def test_bad_data_on_one_rank_ends_all_before_any_model_loads(ranks):

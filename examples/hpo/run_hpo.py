@@ -19,7 +19,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from common import data
 from hf_ddp_ext import DDPCallback, DDPTrainingArguments
-from hpo import intents, results
+from hf_ddp_ext.cli import main as hf_ddp
+from hpo import intents
 
 DECISIVE = (
     *("num_train_epochs", "max_steps", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "optim"),
@@ -102,7 +103,6 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
             "weight_decay": trial.suggest_float("weight_decay", 0, 0.1),
         }
 
-    callback = DDPCallback()
     trainer = Trainer(
         model_init=model_init,
         args=args,
@@ -110,13 +110,14 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         eval_dataset=encode(validation),
         processing_class=tokenizer,
         compute_metrics=accuracy,
-        callbacks=[callback],
+        callbacks=[DDPCallback()],
     )
     metric, output = f"eval_{args.metric_for_best_model.removeprefix('eval_')}", Path(args.output_dir)
     # A study is taken up again only by a command that poses the same problem.
     problem = [search.model_name_or_path, search.use_lora, data_options.max_seq_length, train, validation]
     problem += [str(getattr(args, name, None)) for name in DECISIVE]
     study_name = f"hpo-{hashlib.sha256(json.dumps(problem).encode()).hexdigest()[:8]}"
+    storage = search.storage or str(output / "study.log")
     best = trainer.hyperparameter_search(
         hp_space,
         compute_objective=lambda metrics: metrics[metric],
@@ -130,7 +131,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
         sampler=optuna.samplers.TPESampler(seed=args.seed, n_startup_trials=6),
         pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
         catch=(torch.OutOfMemoryError,),
-        storage=search.storage or output / "study.log",
+        storage=storage,
         study_name=study_name,
         load_if_exists=True,
         keep_checkpoints="best",
@@ -139,13 +140,15 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     summary = {"run_id": best.run_id, "objective": best.objective, "hyperparameters": best.hyperparameters}
     if trainer.is_world_process_zero():
         (output / "best_run.json").write_text(json.dumps({"version": 1, **summary}, indent=2), encoding="utf-8")
-        results.plot(callback.study, metric, output / "search.png")
-        print(f"\n{results.table(callback.study)}\n\nBest: trial {best.run_id}, {metric} {best.objective:.4f}")
+        print()
+        study = [f"--study-name={study_name}", "--", storage]
+        hf_ddp(["study", "status", *study])
+        hf_ddp(["study", "report", f"--output={output / 'report.html'}", *study])
         if not trainer.state.best_model_checkpoint:
             raise SystemExit(f"The best trial's checkpoint has been removed from {output}, so no model was saved.")
         (trainer.model.merge_and_unload() if search.use_lora else trainer.model).save_pretrained(output)
         tokenizer.save_pretrained(output)
-        print(f"The model, best_run.json and search.png are in {output}")
+        print(f"The model and best_run.json are in {output}")
     return summary
 
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hf_ddp_ext.cli import doctor, launch
+from hf_ddp_ext.cli import doctor, launch, study
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,6 +13,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("launch", help="run a script on several ranks, with torchrun's flags", add_help=False)
     doctor.add_arguments(commands.add_parser("doctor", help="check this host, or the network between several"))
+    commands.add_parser("study", help="look at a search, steer it, or write its report", add_help=False)
     if words[:1] == ["launch"]:
         return launch.main(words[1:])
+    if words[:1] == ["study"]:
+        return study.main(words[1:])
     return doctor.main(parser.parse_args(words), parser)

@@ -1,15 +1,17 @@
 """The private parts of Optuna that we use, and the places where a search must reach into other libraries."""
 
+import logging
 import pickle
 import sqlite3
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import Engine, StaticPool
@@ -74,6 +76,27 @@ def grid_is_taken(study: optuna.Study) -> bool:
     attrs = [trial.system_attrs for trial in trials if "grid_id" in trial.system_attrs]
     taken = {each["grid_id"] for each in attrs if sampler._same_search_space(each["search_space"])}
     return len(taken) >= len(sampler._all_grids) and not any(trial.state == TrialState.WAITING for trial in trials)
+
+
+def grid_names(trials: Sequence[FrozenTrial]) -> list[str]:
+    """Return the names in the grid that the latest sampled trial came from, or none if it came from no grid."""
+    sampled = [trial for trial in trials if trial.params and "fixed_params" not in trial.system_attrs]
+    return list(sampled[-1].system_attrs.get("search_space", ())) if sampled else []
+
+
+def enqueue(study: optuna.Study, values: Mapping[str, object], beside_a_grid: bool) -> None:
+    """As `study.enqueue_trial`. With one point left, Optuna 4's grid fails on a trial that has no grid id."""
+    attrs = {"fixed_params": values} | ({"grid_id": -1, "search_space": {}} if beside_a_grid else {})
+    study.add_trial(optuna.trial.create_trial(state=TrialState.WAITING, system_attrs=attrs))
+
+
+def contains(distribution: BaseDistribution, number: float) -> bool:
+    return distribution._contains(number)
+
+
+def add_unchecked(study: optuna.Study, trial: FrozenTrial) -> None:
+    """As `study.add_trial`, which would refuse a trial that was queued with a value outside its range."""
+    study._storage.create_new_trial(study._study_id, trial)
 
 
 @dataclass
@@ -149,6 +172,19 @@ def tell_accelerate(rank: int, size: int) -> None:
         for state in (module.PartialState._shared_state, module.AcceleratorState._shared_state):
             if state:
                 state.update(num_processes=size, process_index=rank)
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    """Hold back Optuna's INFO lines, which repeat ours. Any other level that the user has set is kept."""
+    level = optuna.logging.get_verbosity()
+    if level == logging.INFO:
+        optuna.logging.set_verbosity(logging.WARNING)
+    try:
+        yield
+    finally:
+        if level == logging.INFO:
+            optuna.logging.set_verbosity(level)
 
 
 def hide_other_bars(patcher: Patcher) -> None:

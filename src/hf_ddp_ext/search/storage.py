@@ -7,17 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.storages import JournalStorage
-from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
 from hf_ddp_ext.monitor.report import is_disk_full
 from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.journal_file import journal
 from hf_ddp_ext.search.options import Options
 
 DEFAULT_STUDY_NAME = "search"
-# A job killed while it writes leaves the lock behind. A write takes milliseconds, so this is long enough.
-_STALE_LOCK_S = 10
-_SQLITE_MAGIC = b"SQLite format 3"
 
 
 def open_study(options: Options) -> optuna.Study:
@@ -83,33 +79,3 @@ def naming_faults(study: optuna.Study) -> Iterator[None]:
             f"The disk that holds the study's file {path} is full. The finished trials are kept. Make room, and go on "
             "with load_if_exists=True."
         ) from error
-
-
-def journal(path: Path) -> JournalStorage:
-    """The default lock is a symbolic link, which needs a privilege on Windows. This one also works on NFSv3."""
-    path = path.expanduser()
-    if path.is_dir():
-        raise ValueError(f"storage={str(path)!r} is a folder. Name a file, such as {str(path / 'study.log')!r}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = JournalFileOpenLock(str(path), grace_period=_STALE_LOCK_S)
-    if path.is_file() and path.stat().st_size:
-        _check_and_mend(path, lock)
-    return JournalStorage(JournalFileBackend(str(path), lock_obj=lock))
-
-
-def _check_and_mend(path: Path, lock: JournalFileOpenLock) -> None:
-    with path.open("rb") as file:
-        start = file.read(len(_SQLITE_MAGIC))
-    if not b'{"op_code"'.startswith(start[:10]):
-        remedy = f"Use storage='sqlite:///{path}'." if start == _SQLITE_MAGIC else "Name another file."
-        raise ValueError(f"storage={str(path)!r} is not an Optuna journal, and has been left as it is. {remedy}")
-    lock.acquire()
-    try:
-        with path.open("r+b") as file:
-            # Half a line from a write that was cut short would spoil the next one.
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":
-                file.seek(0)
-                file.truncate(file.read().rfind(b"\n") + 1)
-    finally:
-        lock.release()

@@ -1,0 +1,53 @@
+"""`hf-ddp study`: look at a search or steer it, through its storage. It imports neither torch nor transformers."""
+
+import argparse
+import io
+import sys
+from pathlib import Path
+
+from hf_ddp_ext.cli.study.errors import UsageError
+
+_ACTIONS = {
+    "status": "show the best trial, the running ones, counts by state, failures by cause, and the time left",
+    "stop": "let the running jobs finish their trials, and start no more",
+    "add": "queue a trial with the given values; the sampler chooses the others",
+    "report": "write one self-contained HTML page with the trials and their plots",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hf-ddp study", description="Look at an Optuna study, running or finished.")
+    actions = parser.add_subparsers(dest="action", required=True)
+    parsers = {name: actions.add_parser(name, help=text, description=text) for name, text in _ACTIONS.items()}
+    for each in parsers.values():
+        each.add_argument("storage", metavar="STORAGE", help="a journal or SQLite file, its folder, or a database URL")
+        each.add_argument("--study-name", "--study_name", metavar="NAME", help="needed if there are several studies")
+    parsers["status"].add_argument("--json", action="store_true", help="print JSON, with every trial")
+    parsers["add"].add_argument("values", nargs="+", metavar="NAME=VALUE")
+    parsers["report"].add_argument(
+        "--output", type=Path, default=Path("report.html"), metavar="FILE.html", help="default: report.html"
+    )
+    return parser
+
+
+def main(words: list[str]) -> int:
+    args = _parser().parse_args(words)
+    from hf_ddp_ext.cli.study import opening, report, status, steering
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows cannot hold every name
+    try:
+        with opening.existing_study(args.storage, args.study_name, writing=args.action in ("stop", "add")) as study:
+            if args.action == "status":
+                said = status.as_json(study) if args.json else status.as_text(study)
+            elif args.action == "stop":
+                said = steering.stop(study)
+            elif args.action == "add":
+                said = steering.add(study, args.values)
+            else:
+                said = report.write(study, args.output)
+    except UsageError as error:
+        print(f"hf-ddp study: {error}", file=sys.stderr)
+        return 2
+    print(said)
+    return 0
