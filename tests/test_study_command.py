@@ -254,7 +254,9 @@ def test_the_report_holds_everything_and_users_text_stays_text(tmp_path, study_c
     for (trace,) in scores:
         points = dict(zip(trace["hovertext"], zip(trace["y"], trace["marker"]["symbol"], strict=True), strict=True))
         assert points == {
-            **{"trial 0": (0.5, "circle"), "trial 1": (0.9, "circle"), "trial 2": (0.7, "circle")},
+            "trial 0": (0.5, "circle"),
+            "trial 1": (0.9, "circle"),
+            "trial 2": (0.7, "circle"),
             "trial 4": (0.4, "x"),
         }
     assert not re.search("<(b|img)|%{x}", str(page.figures))

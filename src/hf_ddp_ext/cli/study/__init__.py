@@ -3,6 +3,7 @@
 import argparse
 import io
 import sys
+import warnings
 from pathlib import Path
 
 from hf_ddp_ext.cli.study.errors import UsageError
@@ -36,6 +37,7 @@ def main(words: list[str]) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows cannot hold every name
+    warnings.filterwarnings("ignore", "Choices for a categorical distribution")  # said of each stored list
     try:
         with opening.existing_study(args.storage, args.study_name, writing=args.action in ("stop", "add")) as study:
             if args.action == "status":
