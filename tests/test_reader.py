@@ -27,6 +27,7 @@ def read(tmp_path, content, name="mes données é.csv"):
         *(CSV.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         CSV.encode("cp1252"),
         CSV + "\x1a",
+        *((CSV + "\0" * 600).encode(encoding) for encoding in ("utf-8", "cp1252", "utf-16-le", "utf-32")),
         CSV.replace("\n", "\r\n"),
         "sep=;\n" + SEMICOLONS,
         SEMICOLONS.replace(";l", "\tl").replace(";N", "\tN").replace(";0", "\t0").replace(";1", "\t1"),

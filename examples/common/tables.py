@@ -107,6 +107,8 @@ def from_dataset(dataset: Any, wanted: Sequence[Column]) -> Table:
 
 
 def _decode(data: bytes) -> tuple[str, list[str]]:
+    padding = len(data) - len(data.rstrip(b"\0"))
+    data = data[: len(data) - padding // 4 * 4]  # in whole characters, which take up to four bytes
     encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     try:
         text = data.decode(encoding)
