@@ -84,7 +84,7 @@ def rows_of(source: Any, label: str, wanted: Sequence[Column], keep_empty: bool 
         say(f"Note on the {label} data: {note}.")
     if not whole:
         raise DataError(
-            f"Every row of the {label} data has an empty cell. Check {' and '.join(c.flag for c in wanted)}."
+            f"Every row of the {label} data has an empty cell. Check {' and '.join(c.flag or c.names[0] for c in wanted)}."
         )
     return rows if keep_empty else whole
 

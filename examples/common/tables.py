@@ -29,8 +29,8 @@ class DataError(ValueError):
 
 @dataclass(frozen=True)
 class Column:
-    flag: str
-    """The option that names it."""
+    flag: str | None
+    """The option that names it, if there is one."""
     names: Sequence[str]
     """The user's name for it, or else the usual ones in order of preference."""
     required: bool = True
@@ -266,7 +266,8 @@ def _locate_or_explain(found: Sequence[str], wanted: Sequence[Column]) -> list[i
     if indices is None:
         column = next(column for column in wanted if _locate(found, [column]) is None)
         names = " or ".join(map(repr, column.names))
-        raise DataError(f"there is no column {names}. The columns found are {listed}. Name one with {column.flag}.")
+        remedy = f"Name one with {column.flag}." if column.flag else "Rename one in the file."
+        raise DataError(f"there is no column {names}. The columns found are {listed}. {remedy}")
     for index in indices:
         if index is not None and sum(_key(name) == _key(found[index]) for name in found) > 1:
             raise DataError(f"the column {found[index].strip()!r} appears twice among {listed}. Rename one.")

@@ -30,7 +30,7 @@ class Config(DDPArgumentsMixin, DPOConfig):
 
 def load_pairs(path: Path) -> tuple[Dataset, Dataset]:
     """Return the training pairs, and a quarter of the file's pairs to validate on."""
-    table = tables.read(path, [tables.Column("--train_file", [name]) for name in COLUMNS])
+    table = tables.read(path, [tables.Column(None, [name]) for name in COLUMNS])
     rows = [row for row in zip(*table.columns, strict=True) if all(row)]
     for note in [*table.notes, *["Rows with an empty cell are left out."] * (len(rows) < len(table.columns[0]))]:
         data.say(f"note: {note}")
