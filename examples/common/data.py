@@ -83,9 +83,8 @@ def rows_of(source: Any, label: str, wanted: Sequence[Column], keep_empty: bool 
     for note in table.notes:
         say(f"Note on the {label} data: {note}.")
     if not whole:
-        raise DataError(
-            f"Every row of the {label} data has an empty cell. Check {' and '.join(c.flag or c.names[0] for c in wanted)}."
-        )
+        flags = " and ".join(column.flag or column.names[0] for column in wanted)
+        raise DataError(f"Every row of the {label} data has an empty cell. Check {flags}.")
     return rows if keep_empty else whole
 
 

@@ -14,7 +14,7 @@ from plotly.graph_objects import Figure
 
 from hf_ddp_ext.cli.study.summary import Summary, scores_of
 from hf_ddp_ext.search import compat
-from hf_ddp_ext.search.describe import printable
+from hf_ddp_ext.search.describe import printable, short
 
 MOST_CURVES = 100
 _BEST, _COMPLETE, _UNFINISHED = "#e8710a", "#1f77b4", "#9aa0a6"
@@ -33,8 +33,8 @@ def sections(summary: Summary) -> list[Section]:
 
 
 def _label(text: str) -> str:
-    """Plotly reads some HTML tags in labels, and fills in %{...} in hover texts."""
-    return html.escape(printable(text), quote=False).replace("%", "&#37;")
+    """Plotly reads some HTML tags and $...$ in labels, and fills in %{...} in hover texts."""
+    return html.escape(printable(text), quote=False).replace("%", "&#37;").replace("$", "&#36;")
 
 
 def _copy(trials: Sequence[FrozenTrial], objective: int, direction: StudyDirection) -> optuna.Study:
@@ -46,7 +46,7 @@ def _copy(trials: Sequence[FrozenTrial], objective: int, direction: StudyDirecti
         for name, distribution in trial.distributions.items():
             value = trial.params[name]
             if isinstance(distribution, CategoricalDistribution):
-                value, distribution = _label(str(value)), _as_labels(distribution)
+                value, distribution = _label(str(value)), CategoricalDistribution([*map(_label, _texts(distribution))])
             params[_label(name)], distributions[_label(name)] = value, distribution
         copy = optuna.trial.create_trial(value=scores_of(trial)[objective] if scores_of(trial) else 0)
         copy.params, copy.distributions, copy.intermediate_values = params, distributions, trial.intermediate_values
@@ -54,8 +54,8 @@ def _copy(trials: Sequence[FrozenTrial], objective: int, direction: StudyDirecti
     return study
 
 
-def _as_labels(distribution: CategoricalDistribution) -> CategoricalDistribution:
-    return CategoricalDistribution(list(dict.fromkeys(_label(str(choice)) for choice in distribution.choices)))
+def _texts(distribution: CategoricalDistribution) -> list[str]:
+    return list(dict.fromkeys(map(str, distribution.choices)))
 
 
 def _scored(summary: Summary, objective: int, *states: str) -> list[FrozenTrial]:
@@ -100,6 +100,9 @@ def _scores(summary: Summary) -> Section:
             shown = [trials[number] for number in figure.data[0].marker.color]  # Optuna colours by number
             marker = {"color": [_colour(summary, trial) for trial in shown], "showscale": False, "size": 10}
             marker["symbol"] = ["circle" if trial.state == TrialState.COMPLETE else "x" for trial in shown]
+            if isinstance(distribution := shown[0].distributions[name], CategoricalDistribution):
+                ticks = [_label(short(text, 24)) for text in _texts(distribution)]
+                figure.update_xaxes(tickvals=list(range(len(ticks))), ticktext=ticks)
             figures.append(figure.update_traces(marker=marker, hovertext=[f"trial {each.number}" for each in shown]))
     note = "A cross is a trial that was pruned or paused, at the last value that it reported."
     return "Score against each value", note if figures else "No trial has both a value and a score yet.", figures
