@@ -13,7 +13,7 @@ import pytest
 
 import lab
 import studies
-from commands import Command
+from commands import HF_DDP, Command, succeed
 from harness import wait_for
 from hf_ddp_ext.environments.network import free_port, why_unreachable
 
@@ -47,6 +47,8 @@ def postgres():
 
 def test_a_killed_search_goes_on_from_postgres(ranks, postgres):
     studies.survives_a_kill(ranks, postgres)
+    succeed([*HF_DDP, "study", "add", postgres, "learning_rate=0.05"], ranks.folder)
+    assert "4 complete, 1 interrupted, 1 waiting" in succeed([*HF_DDP, "study", "status", postgres], ranks.folder)
 
 
 def test_the_dashboard_shows_metrics_durations_and_causes(ranks):

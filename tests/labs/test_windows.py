@@ -59,7 +59,7 @@ def test_a_hang_is_reported(tmp_path):
 @pytest.mark.parametrize(
     ("script", "build", "words", "product"),
     [
-        ("hpo/run_hpo.py", toys.classifier, ["--n_trials=2"], "best_run.json"),
+        ("hpo/run_hpo.py", toys.classifier, ["--n_trials=2"], "report.html"),
         (
             "run_summarization/run_summarization.py",
             toys.translator,

@@ -29,6 +29,7 @@ def sections(summary: Summary) -> list[Section]:
         found = [*_curves(summary), _scores(summary), _importances(summary)]
     for figure in (figure for *_, figures in found for figure in figures):
         figure.update_layout(title=None, template="plotly_white", margin={"l": 60, "r": 30, "t": 30, "b": 50})
+        figure.update_xaxes(exponentformat="e").update_yaxes(exponentformat="e")  # 1e-5, and not 10 micro
     return found
 
 
