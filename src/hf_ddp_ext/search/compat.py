@@ -1,11 +1,10 @@
 """The private parts of Optuna that we use, and the places where a search must reach into other libraries."""
 
-import logging
 import pickle
 import sqlite3
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,11 +93,6 @@ def contains(distribution: BaseDistribution, number: float) -> bool:
     return distribution._contains(number)
 
 
-def add_unchecked(study: optuna.Study, trial: FrozenTrial) -> None:
-    """As `study.add_trial`, which would refuse a trial that was queued with a value outside its range."""
-    study._storage.create_new_trial(study._study_id, trial)
-
-
 @dataclass
 class StudyCopy:
     """A study as it is sent to the other ranks."""
@@ -172,19 +166,6 @@ def tell_accelerate(rank: int, size: int) -> None:
         for state in (module.PartialState._shared_state, module.AcceleratorState._shared_state):
             if state:
                 state.update(num_processes=size, process_index=rank)
-
-
-@contextmanager
-def quiet_optuna() -> Iterator[None]:
-    """Hold back Optuna's INFO lines, which repeat ours. Any other level that the user has set is kept."""
-    level = optuna.logging.get_verbosity()
-    if level == logging.INFO:
-        optuna.logging.set_verbosity(logging.WARNING)
-    try:
-        yield
-    finally:
-        if level == logging.INFO:
-            optuna.logging.set_verbosity(level)
 
 
 def hide_other_bars(patcher: Patcher) -> None:

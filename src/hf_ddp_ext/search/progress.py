@@ -4,7 +4,8 @@ import logging
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -16,6 +17,19 @@ from hf_ddp_ext.search.describe import best_trials, short
 from hf_ddp_ext.search.messages import TrialCall
 
 _LOGGERS_WITH_HANDLERS = (None, "hf_ddp_ext", "optuna", "transformers", "datasets")
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    """Hold back Optuna's INFO lines, which repeat ours. Any other level that the user has set is kept."""
+    level = optuna.logging.get_verbosity()
+    if level == logging.INFO:
+        optuna.logging.set_verbosity(logging.WARNING)
+    try:
+        yield
+    finally:
+        if level == logging.INFO:
+            optuna.logging.set_verbosity(level)
 
 
 def wants_bar(show_progress_bar: bool | None, disable_tqdm: bool | None) -> bool:

@@ -87,7 +87,7 @@ class Search:
     def _open(self, patcher: Patcher, setup: Mapping[str, str] | None) -> rpc.Client:
         options, job = self._options, self._job
         job.position.mark("opening the study")
-        patcher.enter_context(compat.quiet_optuna())
+        patcher.enter_context(progress.quiet_optuna())
         compat.hide_other_bars(patcher)
         if job.rank == 0:
             study = options.study or storage.open_study(options)

@@ -24,7 +24,7 @@ Section = tuple[str, str, list[Figure]]
 
 
 def sections(summary: Summary) -> list[Section]:
-    with warnings.catch_warnings(), compat.quiet_optuna():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         found = [*_curves(summary), _scores(summary), _importances(summary)]
     for figure in (figure for *_, figures in found for figure in figures):
@@ -40,7 +40,7 @@ def _label(text: str) -> str:
 
 def _copy(trials: Sequence[FrozenTrial], objective: int, direction: StudyDirection) -> optuna.Study:
     """Return a study of one objective in which these trials are complete, in the same order but numbered from 0."""
-    study = optuna.create_study(direction=direction)
+    copies = []
     for trial in trials:
         params: dict[str, object] = {}
         distributions: dict[str, BaseDistribution] = {}
@@ -51,8 +51,8 @@ def _copy(trials: Sequence[FrozenTrial], objective: int, direction: StudyDirecti
             params[_label(name)], distributions[_label(name)] = value, distribution
         copy = optuna.trial.create_trial(value=scores_of(trial)[objective] if scores_of(trial) else 0)
         copy.params, copy.distributions, copy.intermediate_values = params, distributions, trial.intermediate_values
-        compat.add_unchecked(study, copy)
-    return study
+        copies.append(copy)
+    return compat.StudyCopy("report", [direction], copies, {}, None).open()
 
 
 def _texts(distribution: CategoricalDistribution) -> list[str]:
