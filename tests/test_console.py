@@ -3,13 +3,16 @@
 import logging
 import re
 import warnings
+from types import SimpleNamespace
 
 import datasets
 import optuna
 import pytest
 import transformers
+from optuna.trial import TrialState
 
 from hf_ddp_ext import PruningCallback, optimize
+from hf_ddp_ext.search import progress
 from toys import EVALUATING, trainer
 
 
@@ -72,3 +75,14 @@ def test_optimize_shows_its_bar_on_a_terminal(ranks, is_terminal, option, has_ba
 
     ranks.run(body, 1)
     assert ("100%|" in ranks.output) == has_bar and "Trial 0 scored 1" in ranks.output
+
+
+def test_the_time_left_allows_for_paused_and_running_trials(monkeypatch):
+    study, now = optuna.create_study(), [0.0]
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    console = progress.Progress(10, None, as_lines=True)
+    for record in [{"job": "ours", "paused": True}] * 6 + [{"job": "ours"}] * 3 + [{"job": "another"}]:
+        study.add_trial(optuna.trial.create_trial(state=TrialState.RUNNING, system_attrs={"hf_ddp_ext": record}))
+    now[0] = 80.0
+    console.advance(study, study.tell(8, 1.0))
+    assert console.outlook() == {"done": 1, "total": 10, "seconds_left": 20.0}

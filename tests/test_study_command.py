@@ -14,9 +14,10 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
+import toys
 from commands import HF_DDP, succeed
 from harness import wait_for
-from hf_ddp_ext import cli, optimize
+from hf_ddp_ext import PruningCallback, cli, optimize
 from hf_ddp_ext.search import compat, jobs
 from hf_ddp_ext.search.journal_file import journal
 
@@ -103,6 +104,29 @@ def test_status_add_and_stop_on_a_running_search(ranks, study_command, monkeypat
     assert ranks.output.count("`hf-ddp study stop` was run") == 1
     assert "nothing to stop" in study_command("stop", storage)
     assert len(ranks.agreed(lambda rank: search(rank, 1), 1)) == 5, "an old request stopped a new job"
+
+
+def test_stop_lets_the_scheduler_finish_the_trials_that_it_has_paused(ranks, study_command):
+    def objective(trial):
+        rate = trial.suggest_float("rate", 0.01, 0.1)
+        if trial.number == 5:
+            Path("began").touch()
+            wait_for(Path("go").exists, 120)
+        trainer = toys.trainer(callbacks=[PruningCallback(trial, "loss")], learning_rate=rate, max_steps=8)
+        trainer.train()
+        return trainer.evaluate()["eval_loss"]
+
+    def steer(processes):
+        wait_for((ranks.folder / "began").exists, 120)
+        assert "Trials: 1 running, 5 paused." in study_command("status", ranks.folder)
+        study_command("stop", ranks.folder)
+        (ranks.folder / "go").touch()
+
+    ranks.run(
+        lambda rank: optimize(objective, 30, scheduler="halving", storage="study.log") and None, 1, meanwhile=steer
+    )
+    counts = json.loads(study_command("status", ranks.folder, "--json"))["counts"]
+    assert counts["complete"] >= 1 and counts["complete"] + counts["pruned"] == sum(counts.values()) == 6
 
 
 def test_a_trial_added_to_a_grid_leaves_the_grid_whole(ranks, study_command):

@@ -15,6 +15,7 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.describe import best_trials, short
 from hf_ddp_ext.search.messages import TrialCall
+from hf_ddp_ext.search.recovery import record_of
 
 _LOGGERS_WITH_HANDLERS = (None, "hf_ddp_ext", "optuna", "transformers", "datasets")
 
@@ -67,7 +68,9 @@ class Progress:
     def advance(self, study: optuna.Study, trial: FrozenTrial) -> None:
         self._done += 1
         if self._total:
-            at_this_pace = (time.monotonic() - self._began) / self._done * self._total
+            at_this_pace = (
+                (time.monotonic() - self._began) / (self._done + _unfinished_work(study, trial)) * self._total
+            )
             self._expected_s = at_this_pace if self._timeout is None else min(at_this_pace, self._timeout)
         left = self._seconds_left()
         self._status = f"{self._count()}, {_best(study)}"
@@ -101,6 +104,13 @@ class Progress:
         self._bar.clear(nolock=True)
         write(*args, **kwargs)
         self._bar.refresh(nolock=True)
+
+
+def _unfinished_work(study: optuna.Study, ended: FrozenTrial) -> float:
+    """Count this job's running trials as half done, and its paused ones as done, since few of those train further."""
+    records = map(record_of, study.get_trials(deepcopy=False, states=[TrialState.RUNNING]))
+    job = record_of(ended).get("job")
+    return sum(1 if record.get("paused") else 0.5 for record in records if record.get("job") == job)
 
 
 def _describe(trial: FrozenTrial) -> str:
