@@ -20,7 +20,7 @@ def in_isolation(words, folder):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "PYTHONPATH": str(PROJECT / "tests"),
+        "PYTHONPATH": f"{PROJECT / 'tests'}:{PROJECT / 'src'}",
         "HF_HUB_OFFLINE": "1",
     }
     return succeed(lab.isolated([sys.executable, *words]), folder, env, deadline=600)
