@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hf_ddp_ext.cli import doctor, launch, run, sweep
+from hf_ddp_ext.cli import doctor, launch, run, study, sweep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("run", help="launch an unedited Trainer script, with this package applied", add_help=False)
     commands.add_parser("sweep", help="tune the flags of an unedited script", add_help=False)
     doctor.add_arguments(commands.add_parser("doctor", help="check this host, or the network between several"))
-    if words and (command := {"launch": launch, "run": run, "sweep": sweep}.get(words[0])):
+    commands.add_parser("study", help="look at a search, steer it, or write its report", add_help=False)
+    if words and (command := {"launch": launch, "run": run, "sweep": sweep, "study": study}.get(words[0])):
         return int(command.main(words[1:]))
     return doctor.main(parser.parse_args(words), parser)

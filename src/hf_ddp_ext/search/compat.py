@@ -3,13 +3,14 @@
 import pickle
 import sqlite3
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import Engine, StaticPool
@@ -83,6 +84,22 @@ def grid_is_taken(study: optuna.Study) -> bool:
     attrs = [trial.system_attrs for trial in trials if "grid_id" in trial.system_attrs]
     taken = {each["grid_id"] for each in attrs if sampler._same_search_space(each["search_space"])}
     return len(taken) >= len(sampler._all_grids) and not any(trial.state == TrialState.WAITING for trial in trials)
+
+
+def grid_names(trials: Sequence[FrozenTrial]) -> list[str]:
+    """Return the names in the grid that the latest sampled trial came from, or none if it came from no grid."""
+    sampled = [trial for trial in trials if trial.params and "fixed_params" not in trial.system_attrs]
+    return list(sampled[-1].system_attrs.get("search_space", ())) if sampled else []
+
+
+def enqueue(study: optuna.Study, values: Mapping[str, object], beside_a_grid: bool) -> None:
+    """As `study.enqueue_trial`. With one point left, Optuna 4's grid fails on a trial that has no grid id."""
+    attrs = {"fixed_params": values} | ({"grid_id": -1, "search_space": {}} if beside_a_grid else {})
+    study.add_trial(optuna.trial.create_trial(state=TrialState.WAITING, system_attrs=attrs))
+
+
+def contains(distribution: BaseDistribution, number: float) -> bool:
+    return distribution._contains(number)
 
 
 @dataclass
