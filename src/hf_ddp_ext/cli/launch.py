@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -39,6 +39,20 @@ def main(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
         print(_HELP, end="")
         return 0 if words else 2
+    return start(make_parser("hf-ddp launch").parse_args(words))
+
+
+def make_parser(command: str) -> ArgumentParser:
+    from torch.distributed import run
+
+    parser = run.get_args_parser()
+    parser.prog, parser.usage = command, f"see `{command} --help`"
+    parser.add_argument("--join-timeout", "--join_timeout", type=float, metavar="SECONDS")
+    return parser
+
+
+def start(args: Namespace, command: str = "hf-ddp launch") -> int:
+    """Start this host's ranks, wait for them, and return the exit code."""
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -47,10 +61,6 @@ def main(words: list[str]) -> int:
     from hf_ddp_ext.distributed.rendezvous import TIMEOUT_VARIABLE, JoinError
     from hf_ddp_ext.distributed.start import join_timeout
 
-    parser = run.get_args_parser()
-    parser.prog = "hf-ddp launch"
-    parser.add_argument("--join-timeout", "--join_timeout", type=float, metavar="SECONDS")
-    args = parser.parse_args(words)
     try:
         limit = join_timeout(args.join_timeout)
         os.environ[TIMEOUT_VARIABLE] = str(limit)
@@ -62,7 +72,7 @@ def main(words: list[str]) -> int:
         logger.error(str(error) or f"The rendezvous at {args.rdzv_endpoint} failed: {type(error).__name__}.")
         return 2 if isinstance(error, SetupError) else 1
     except ChildFailedError as error:
-        return _first_failure(error)
+        return _first_failure(error, command)
     except SignalException as error:
         return 128 + int(error.sigval)
     except KeyboardInterrupt:
@@ -147,7 +157,7 @@ def _work_without_libuv() -> None:
         vars(module)["TCPStore"] = Store
 
 
-def _first_failure(error: Any) -> int:
+def _first_failure(error: Any, command: str) -> int:
     """Say which rank failed first, and pass on its exit code."""
     rank, failure = error.get_first_failure()
     message = failure.message.get("message") if isinstance(failure.message, dict) else None
@@ -156,5 +166,5 @@ def _first_failure(error: Any) -> int:
     code = next((each for each in codes if each < 0 and each != -15), codes[0]) if message else codes[0]
     ended = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
     summary = message.partition("\n")[0] if message else f"rank {rank} {ended}."
-    print(f"hf-ddp launch: {summary}", file=sys.stderr)
+    print(f"{command}: {summary}", file=sys.stderr)
     return int(128 - code if code < 0 else code)
