@@ -174,7 +174,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="a folder with Banking77's train.csv and test.csv")
     parser.add_argument("modes", nargs="*", default=MODES)
-    parser.add_argument("--plot", type=Path, help="where to save a plot of the best loss against time")
+    parser.add_argument("--plot", type=Path, help="where to plot the best loss against time (needs matplotlib)")
     parser.add_argument("--work-in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)

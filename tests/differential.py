@@ -356,8 +356,15 @@ def _compare_with_one_process(case, ranks, ours, tolerance):
         batches.append(numbers)
     alone = dataclasses.replace(case, ranks=1)
     (expected,) = ranks.run(lambda rank: run(rank, alone, True, batches=batches), 1)
-    for name in ("weights", "losses", "outputs", "loss"):
-        assert_close(f"{name}, against one process", ours[0][name], expected[name], tolerance)
+    names, slack = ("weights", "losses", "outputs", "loss"), {}
+    if case.get("bf16"):
+        # Batches of other shapes round differently. How far that can lead shows in one process's run in float32.
+        exact = dataclasses.replace(alone, settings=alone.settings | {"bf16": False})
+        (precise,) = ranks.run(lambda rank: run(rank, exact, True, batches=batches), 1)
+        slack = {name: np.abs(np.subtract(precise[name], expected[name])).max(initial=0) for name in names}
+    for name in names:
+        limit = max(tolerance, 2 * slack.get(name, 0))
+        assert_close(f"{name}, against one process", ours[0][name], expected[name], limit)
 
 
 def rows_in_epoch(case):
