@@ -10,7 +10,7 @@ parallel   this package, ranks_per_trial=1
 scheduled  this package, ranks_per_trial=1 and scheduler="halving"
 ray        Trainer's Ray Tune backend with ASHA, two trials at a time (needs root, for a network namespace)
 
-scheduled-without-cutting, -skipping, -allocator and -widening each leave out one part, to show what it gains.
+scheduled-without-cutting, -skipping, -lookups, -allocator and -widening each leave out one part, to show what it gains.
 """
 
 import argparse
@@ -32,7 +32,7 @@ import shared
 from hf_ddp_ext.search.storage import journal
 
 MODES = ["stock", "workers", "halving", "ddp", "parallel", "scheduled", "ray"]
-PARTS = [f"scheduled-without-{part}" for part in ("cutting", "skipping", "allocator", "widening")]
+PARTS = [f"scheduled-without-{part}" for part in ("cutting", "skipping", "lookups", "allocator", "widening")]
 UNRELATED = ("workers", "halving")
 STEPS, EVALUATE_EVERY = 24, 4
 _draw = random.Random(0)
@@ -48,11 +48,12 @@ class Run(NamedTuple):
 def leave_out(part: str) -> None:
     from hf_ddp_ext.environments import allocator
     from hf_ddp_ext.search import halving
-    from hf_ddp_ext.trainer import by_length, rungs
+    from hf_ddp_ext.trainer import by_length, hub_files, rungs
 
     owner, name, stand_in = {
         "cutting": (by_length, "cut", lambda trainer, batch, meter: [batch]),
         "skipping": (rungs, "_nothing_needs_evaluations", lambda trainer: False),
+        "lookups": (hub_files, "remember_lookups", lambda patcher: None),
         "allocator": (allocator, "keeping_freed_memory", nullcontext),
         "widening": (halving, "_groups_for", lambda trials, groups: 1),
     }[part]

@@ -74,13 +74,15 @@ class Rungs:
         delay = (args.eval_delay or 0) / (interval if args.eval_strategy == "steps" else 1)
         first = max(1, math.ceil(delay)) * interval
         self._evaluations = range(int(first), state.max_steps, int(interval)) if interval else range(0)
+        self._may_skip &= _nothing_needs_evaluations(trainer)
+        # Moving a rung to an evaluation saves nothing if that one could be skipped.
+        anchors, warmup = range(0) if self._may_skip else self._evaluations, args.get_warmup_steps(state.max_steps)
         # A callback may add the metric that is scored, and would not be called for an evaluation of ours.
-        warmup = args.get_warmup_steps(state.max_steps)
-        self._steps = place_rungs(state.max_steps, warmup, self._evaluations, _callbacks_may_add_metrics(trainer))
+        self._steps = place_rungs(state.max_steps, warmup, anchors, _callbacks_may_add_metrics(trainer))
         self._first_step, self._training_seconds, self._clock = state.global_step, 0.0, time.monotonic()
         self.may_cut_batches = by_length.is_known_to_be_safe(strategy)
         # An evaluation draws a random number, so leaving one out changes the dropout masks, as cutting batches does.
-        self._may_skip &= self.may_cut_batches and _nothing_needs_evaluations(trainer)
+        self._may_skip &= self.may_cut_batches
         if self._kept is not None:
             self._restore_losses()
 

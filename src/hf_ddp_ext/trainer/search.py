@@ -27,6 +27,7 @@ from hf_ddp_ext.trainer import (
     calls,
     checkpoints,
     first_trial,
+    hub_files,
     models,
     notes,
     settings,
@@ -78,6 +79,8 @@ def hyperparameter_search(
         with Patcher() as patcher:
             patcher.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
             patcher.enter_context(trial_trainers.without_progress_bars(trainer))
+            if options.scheduler:
+                hub_files.remember_lookups(patcher)
 
             def objective(active: ActiveTrial) -> object:
                 if trainer.model is not None:
