@@ -8,8 +8,8 @@ from hf_ddp_ext.monitor.report import MEMORY_ADVICE, Report, sentence
 from hf_ddp_ext.monitor.status import Status
 
 SILENT_AFTER_S = 3.0
-_SOME_COLLECTIVE = "a collective"
-_PROVES_NOTHING = (_SOME_COLLECTIVE, "send", "recv", "send_object_list", "recv_object_list")
+SOME_COLLECTIVE = "a collective"
+_PROVES_NOTHING = (SOME_COLLECTIVE, "send", "recv", "send_object_list", "recv_object_list")
 _ALL_MUST_CALL = (
     "All ranks must make the call. Run train(), evaluate(), predict() and hyperparameter_search() on every rank, "
     "and keep only printing and saving under `if trainer.is_world_process_zero():`."
@@ -41,7 +41,7 @@ def infer_waits(statuses: Sequence[Status]) -> None:
         behind = any(other.last_op == each.last_op and other.collectives < each.collectives for other in statuses)
         behind |= any(other.silent > SILENT_AFTER_S and other.last_op < each.last_op for other in statuses)
         if behind and each.call and not each.op and each.quiet >= 1:
-            each.foreign = each.foreign or _SOME_COLLECTIVE
+            each.foreign = each.foreign or SOME_COLLECTIVE
 
 
 def certain(me: Status, others: Sequence[Status]) -> Report | None:

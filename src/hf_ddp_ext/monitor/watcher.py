@@ -294,7 +294,7 @@ class Watcher:
             return
         me = self._position.status()
         # Without the others' counts, any collective that this rank has started may be one that it waits in.
-        me.foreign = me.foreign or ("a collective" if me.collectives and not me.op else None)
+        me.foreign = me.foreign or (diagnosis.SOME_COLLECTIVE if me.collectives and not me.op else None)
         if not (me.op or me.foreign or self.socket_error):
             return
         host = self._refine(replace(self._store_host, silent=out_of_touch, op=None))
