@@ -193,6 +193,8 @@ def draw(count, seed, jobs):
     for index in range(count):
         fault = (list(FAULTS)[index % len(FAULTS)], chance.randrange(3), chance.choice(PHASES), chance.randint(3, 8))
         job = chance.choice(jobs)
+        if job != "train":  # trials are shorter
+            fault = (*fault[:3], min(fault[3], 6))
         yield fault, chance.random() < 0.5, job, 3 if job == "train" else chance.choice([1, 3])
 
 

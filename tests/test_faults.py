@@ -187,6 +187,7 @@ def test_ranks_blocked_behind_a_queued_collective_count_as_waiting():
         (("SIGKILL", 2, "saving", 4), False, "optimize", 1),
         (("held GIL", 1, "data", 5), False, "optimize", 3),
         (("Ctrl-C", 1, "callback", 5), True, "search", 3),
+        (("sleep, stderr closed", 1, "forward", 3), True, "search", 3),
     ],
     ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else "",
 )

@@ -11,7 +11,10 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
-            sys.stderr.write(f"[hf_ddp_ext] {record.getMessage()}\n")
+            try:
+                sys.stderr.write(f"[hf_ddp_ext] {record.getMessage()}\n")
+            except Exception:  # as in logging's own handlers, a closed stderr must not fail the caller
+                self.handleError(record)
 
 
 logger = logging.getLogger("hf_ddp_ext")
