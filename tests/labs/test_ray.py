@@ -27,7 +27,9 @@ def in_isolation(words, folder):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["resources", "reports", "uneven_shards_and_a_kill", "search_and_a_kill", "node_dies", "the_manual"]
+    "scenario",
+    ["resources", "reports", "search_and_a_kill"]
+    + [pytest.param(name, marks=pytest.mark.long) for name in ("uneven_shards_and_a_kill", "node_dies", "the_manual")],
 )
 def test_scenario(tmp_path, scenario):
     assert f"{scenario} holds" in in_isolation([Path(__file__).with_name("ray_scenarios.py"), scenario], tmp_path)

@@ -43,7 +43,11 @@ def launch(folder, script, *words, command="launch"):
 
 
 @pytest.mark.parametrize(
-    ("job", "ends"), [("search", "COMPLETE FAIL COMPLETE PRUNED"), ("parallel", "COMPLETE FAIL COMPLETE COMPLETE")]
+    ("job", "ends"),
+    [
+        ("search", "COMPLETE FAIL COMPLETE PRUNED"),
+        pytest.param("parallel", "COMPLETE FAIL COMPLETE COMPLETE", marks=pytest.mark.long),
+    ],
 )
 def test_a_search_with_a_journal(tmp_path, job, ends):
     code, output = launch(tmp_path, SCRIPT, job)
@@ -70,6 +74,7 @@ def test_a_hang_is_reported(tmp_path):
     assert json.loads((tmp_path / "out" / "hf_ddp_ext_report.json").read_text())["rank"] == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("script", "build", "words", "product"),
     [
