@@ -176,6 +176,7 @@ from transformers import Trainer
 before = dict(vars(Trainer)), threading.active_count(), psutil.Process().net_connections("all")
 from hf_ddp_ext import *
 assert (dict(vars(Trainer)), threading.active_count(), psutil.Process().net_connections("all")) == before
+assert "sqlalchemy" not in sys.modules
 sys.modules["ray"] = None
 try:
     import hf_ddp_ext.ray

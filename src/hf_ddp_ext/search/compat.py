@@ -7,17 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy import Engine, StaticPool
 
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import choices
+
+if TYPE_CHECKING:  # SQLAlchemy takes 12 MiB on each rank, so it is loaded only for a database
+    from sqlalchemy import Engine
 
 AnyTrial = optuna.Trial | FrozenTrial
 
@@ -30,7 +32,7 @@ def is_in_memory(study: optuna.Study) -> bool:
     return not stores_json(study) or _sqlite_in_memory(study) is not None
 
 
-def _sqlite_in_memory(study: optuna.Study) -> Engine | None:
+def _sqlite_in_memory(study: optuna.Study) -> "Engine | None":
     engine: Engine | None = getattr(getattr(study._storage, "_backend", study._storage), "engine", None)
     is_sqlite = engine is not None and engine.url.drivername.startswith("sqlite")
     return engine if engine and is_sqlite and engine.url.database in (None, "", ":memory:") else None
@@ -147,14 +149,21 @@ class StudyCopy:
 
 def prepare(study: optuna.Study) -> None:
     """Make a study fit to be used from the coordinator's thread, and its grid fit to be compared with stored ones."""
-    if (engine := _sqlite_in_memory(study)) is not None and not isinstance(engine.pool, StaticPool):
-        # SQLAlchemy gives each thread a connection of its own, and with it an empty database.
-        shared = sqlite3.connect(":memory:", check_same_thread=False)
-        engine.raw_connection().driver_connection.backup(shared)  # type: ignore[union-attr]
-        engine.pool = StaticPool(lambda: shared)  # type: ignore[arg-type]
+    if (engine := _sqlite_in_memory(study)) is not None:
+        _share_one_connection(engine)
     if isinstance(study.sampler, optuna.samplers.GridSampler) and stores_json(study):
         for values in study.sampler._search_space.values():
             values[:] = map(choices.for_storage, values)  # type: ignore[arg-type]
+
+
+def _share_one_connection(engine: "Engine") -> None:
+    """SQLAlchemy gives each thread a connection of its own, and with it an empty database."""
+    from sqlalchemy import StaticPool
+
+    if not isinstance(engine.pool, StaticPool):
+        shared = sqlite3.connect(":memory:", check_same_thread=False)
+        engine.raw_connection().driver_connection.backup(shared)  # type: ignore[union-attr]
+        engine.pool = StaticPool(lambda: shared)  # type: ignore[arg-type]
 
 
 def file_of(study: optuna.Study) -> Path | None:
