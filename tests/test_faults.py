@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import faults
+import strict_nccl
 import toys
 from harness import wait_for
 from hf_ddp_ext.monitor import diagnosis
@@ -86,6 +87,45 @@ def test_healthy_slowness_is_no_fault(ranks):
 
     ranks.run(body)
     assert "Still waiting" not in ranks.output and "c10d" not in ranks.output
+
+
+def test_a_wait_does_not_include_the_time_that_all_ranks_spent_alike_before_it(ranks):
+    def body(rank):
+        def work_and_meet():
+            pair = dist.new_group([0, 1])  # no counter shows the collectives of a smaller group
+            time.sleep(7 + 3 * (rank > 0))
+            if rank < 2:
+                dist.all_reduce(torch.ones(1), group=pair)
+                toys.fire()
+
+        trainer(callbacks=[at_step(2, work_and_meet)], ddp_hang_timeout=6).train()
+
+    ranks.run(body, 3)
+    assert (ranks.folder / "fired").exists()
+
+
+def test_a_rank_that_exits_inside_a_call_starts_no_collective(ranks):
+    """NCCL's shutdown is a collective, which would be matched with the peers' all-reduce."""
+
+    def body(rank):
+        def leave(hidden, row):
+            if rank == 1 and trained.state.global_step == 2:
+                toys.fire()
+                sys.exit(0)
+
+        def note(group, kind, *args):
+            Path(f"began-{kind}").touch()
+            return start(group, kind, *args)
+
+        start, strict_nccl.StrictNCCL._start = strict_nccl.StrictNCCL._start, note
+        trained = trainer(toys.Regressor(spy=leave))
+        trained.train()
+
+    ranks.use("strict")
+    ranks.launch(body, 3, deadline=60)
+    assert (ranks.folder / "fired").exists() and (ranks.folder / "began-all_reduce").exists()
+    assert not (ranks.folder / "began-shutdown").exists()
+    assert (report_in(ranks)["kind"], report_in(ranks)["rank"]) == ("exit", 1)
 
 
 def test_the_warning_comes_before_the_end_and_groups_identical_stacks(ranks):

@@ -59,7 +59,7 @@ class Watcher:
         self._store_error = False
         self._fatal: Report | None = None
         self._last_contact = self._beat_at = self._warned_at = 0.0
-        self._failed_at = self._aborting_since = 0.0
+        self._failed_at = self._aborting_since = self._seen_working_at = 0.0
         self._beats = 0
         self._alarms: tuple[int, str] = (0, "")
         self._turn: tuple[list[int] | None, float] = (None, 0.0)
@@ -158,6 +158,11 @@ class Watcher:
 
     def _judge(self, store: Store) -> None:
         wait, me = self._position.wait, self._position.status()
+        if me.stack and not (wait or me.foreign):
+            self._seen_working_at = self._position.clock
+        elif me.foreign and self._seen_working_at > self._position.progressed:
+            self._position.progressed = self._seen_working_at  # the time before that was work, and no wait
+            return
         may_be_queued = me.quiet > BEAT_S
         waiting = wait or (me.call and (me.foreign or may_be_queued)) or self.socket_error
         if not waiting or (me.quiet < BEAT_S and not self.socket_error):
@@ -167,6 +172,7 @@ class Watcher:
             return
         ranks = wait.ranks if wait else self._group.members
         others = [self._read(rank, store.peek(f"status/{rank}")) for rank in ranks if rank != self._rank]
+        self._position.count_collectives_as_progress()
         if self._position.wait is not wait or self._position.clock - self._position.progressed < me.quiet:
             return  # it ended while we were reading
         if may_be_queued:

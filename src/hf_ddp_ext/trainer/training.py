@@ -130,10 +130,15 @@ class TrainingLoop:
 
     def build_loader(self, original: Callable[[], loaders.Loader]) -> loaders.Loader:
         """This is the first thing that Trainer asks for once the model exists, and before it wraps the model."""
-        trainer, job, strategy = self._trainer, self._job, self._strategy
         if self._batches is not None:  # a subclass wants a loader of its own
             return original()
-        job.position.mark("building the data loader")
+        self._job.position.mark("building the data loader")
+        loader = self._build_loader(original)
+        self._job.position.mark("setting up the model and the optimizer")
+        return loader
+
+    def _build_loader(self, original: Callable[[], loaders.Loader]) -> loaders.Loader:
+        trainer, job, strategy = self._trainer, self._job, self._strategy
         strategy.before_wrapping(self._patcher)
         if job.group.size == 1 < job.size and not strategy.is_sharded:
             patches.apply(Scope.ALONE, self, strategy, self._until_begin)
