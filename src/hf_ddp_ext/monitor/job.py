@@ -75,7 +75,7 @@ class Job:
         self._classify: Callable[[BaseException], str] | None = None
         self._cancelled: tuple[str, Report] | None = None
         self._trial_key = ""
-        self.is_configured = self.is_draining = self._trial_is_innermost = False
+        self.is_configured = self.is_draining = self._trial_is_innermost = self._exits_from_call = False
         if self._watcher:
             self._watcher.on_cancel = self._on_cancel
         atexit.register(self._at_exit)
@@ -95,7 +95,8 @@ class Job:
             yield
             return
         position.follow_this_thread()
-        position.call, self._recorded, self._trial_is_innermost = name, None, False
+        position.call, self._recorded = name, None
+        self._trial_is_innermost = self._exits_from_call = False
         position.mark(f"the start of {name}")
         try:
             with on_sigterm(self._preempt) if outer is None else nullcontext():
@@ -109,6 +110,9 @@ class Job:
                 except Preempted:
                     if outer is None:
                         self.preemption_was_handled()
+                    raise
+                except SystemExit:
+                    self._exits_from_call = True
                     raise
                 except (Exception, KeyboardInterrupt) as error:
                     if isinstance(error, Agreed) or self._report_of(error):
@@ -352,7 +356,8 @@ class Job:
             self._watcher.shutdown.at_exit(report, self._watcher.working_store)
         self._watcher.stop(self._last_words)
         self._box.close()
-        self.group.close(failed=report is not None)
+        # NCCL's orderly shutdown is a collective, and peers that are still in the call would match it with another.
+        self.group.close(failed=report is not None or (self._exits_from_call and self.group.backend != "gloo"))
 
     def _last_words(self, store: Store) -> None:
         if self.rank:
