@@ -28,6 +28,8 @@ if sys.platform == "linux":
     _context.set_forkserver_preload(["preload"])
 
 
+# start() polls every thread's children. Of two threads that read one exit status at once, the second records 255.
+_polling = threading.Lock()
 _ports = itertools.count(os.getpid() * 211)
 
 
@@ -100,6 +102,11 @@ def _rank_main(payload, rank, folder, log, env):
     sys.exit(code)
 
 
+def _exit_codes(processes):
+    with _polling:
+        return [process.exitcode for process in processes]
+
+
 class Ranks:
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -137,30 +144,30 @@ class Ranks:
             processes.append(
                 _context.Process(target=_rank_main, args=(cloudpickle.dumps(body), rank, self.folder, log, own))
             )
-            processes[-1].start()
+            with _polling:
+                processes[-1].start()
         try:
             limit, warned = time.monotonic() + deadline, False
             if meanwhile:
                 meanwhile(processes)
-            while any(process.is_alive() for process in processes):
+            while None in (codes := _exit_codes(processes)):
                 if time.monotonic() > limit:
                     raise Hung(f"still running after {deadline} s:\n{log.read_text()[-6000:]}")
-                if agent and not warned and any(process.exitcode for process in processes):
+                if agent and not warned and any(codes):
                     warned = True
                     for process in processes:
                         process.terminate()
                 time.sleep(0.02)
         finally:
             del server
-            for process in processes:
-                if process.is_alive():
-                    kill_tree(process.pid)
-                process.join()
+            with _polling:
+                for process in processes:
+                    if process.is_alive():
+                        kill_tree(process.pid)
+                    process.join()
         paths = [Path(f"{log}.{rank}") for rank in range(count)]
         results = [cloudpickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
-        return Outcome(
-            [process.exitcode for process in processes], results, log.read_text(errors="replace"), time.time()
-        )
+        return Outcome(_exit_codes(processes), results, log.read_text(errors="replace"), time.time())
 
     def run(self, body, count=2, **options):
         """Each rank's result, from a job that must succeed. Its output is left in `self.output`."""
