@@ -63,6 +63,18 @@ def test_the_last_trials_share_the_free_groups():
     assert (widths[0, 0], widths[0, 1], widths[0, 2], widths[0, 3]) == (1, 1, 2, 4)
 
 
+def test_a_sure_leader_runs_ahead_unless_it_would_hold_up_a_trial_on_several_groups():
+    def due(groups):
+        curves = [Curve(row[:1]) for row in steady(20)]
+        promoted = [task.place for task in tasks(curves, groups)]
+        for place in promoted[:-1]:
+            curves[place].scores.append(place)
+        return tasks(curves, groups)
+
+    assert due(groups=1) == [Task(19), Task(0), Task(1)]
+    assert due(groups=2) == [Task(19, groups=2)]
+
+
 def test_an_earlier_winner_takes_a_place_and_needs_no_training():
     curves = [Curve([1.0, 1.0, 1.0]), Curve([2.0, 2.0, 2.0]), Curve([0.0] * 4, has_ended=True, is_incumbent=True)]
     assert tasks(curves, groups=2) == [Task(0, groups=2)]

@@ -81,6 +81,22 @@ def test_a_paused_trial_ends_as_an_undisturbed_one(ranks, changes):
     assert not paused_states(ranks.folder)
 
 
+def test_a_pause_makes_no_evaluation_that_callbacks_could_see(ranks):
+    def body(rank):
+        logged, ends = [], []
+        spy = On(
+            log=lambda state, _: logged.extend([state.global_step] * ("eval_loss" in state.log_history[-1])),
+            train_end=lambda state, _: ends.append(state.global_step),
+        )
+        trainer = searcher(callbacks=[spy], **LONG | {"eval_strategy": "no"})
+        trainer.hyperparameter_search(rate_space, n_trials=len(RATES), study=queued(), scheduler="halving")
+        return logged, ends
+
+    logged, ends = ranks.agreed(body)
+    assert min(ends) < LONG["max_steps"]
+    assert logged == [step for step in ends if step == LONG["max_steps"]] != []
+
+
 def objective_for(log=None, before=None, dropout=0.0, **changes):
     def objective(trial):
         rate = rate_space(trial)["learning_rate"]

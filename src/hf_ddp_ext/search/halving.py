@@ -69,6 +69,8 @@ def tasks(curves: Sequence[Curve], groups: int) -> list[Task]:
             new = [place for place in fields[rung] if place not in sent[rung] and not curves[place].is_incumbent]
             now = [task for task in _spread(new, groups, narrow) if _lacks(curves[task.place], rung)]
             narrow = 0 if sent[0] or rung == RUNGS else _surely_narrow(curves, fields[rung], widths[rung], groups)
+            if any(task.groups > 1 for task in now):
+                return now  # a trial that ran ahead would hold one of the groups that these wait for
             if now:
                 return now + _certain(curves, fields[rung], rung, narrow)
             if rung < RUNGS:

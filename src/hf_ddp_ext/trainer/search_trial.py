@@ -48,7 +48,7 @@ class TrainerTrial:
         self._job, self._trial = active.job, active.trial
         self._unit = _steps_per_epoch(trainer, self._job.size)
         self._name: str | None = None
-        self._loggers_open = False
+        self._loggers_open = self._is_pruned = False
         self._last: tuple[int, Metrics] | None = None
         self._best: Metrics | None = None
         self._rungs: Rungs | None = None
@@ -64,6 +64,7 @@ class TrainerTrial:
         try:
             trainer.train(resume_from_checkpoint=self._earlier_checkpoint(), trial=self._trial)
         except PrunedTogether:
+            self._is_pruned = True
             if self._loggers_open:
                 trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
             raise
@@ -140,7 +141,7 @@ class TrainerTrial:
                 self._rungs = Rungs(self._active, self._single_objective, self._step, may_skip=True)
                 trial_trainers.of(self._active).rungs = self._rungs
         elif event == "on_train_end":
-            if not self._scored_metrics():
+            if not (self._is_pruned or self._scored_metrics()):
                 self._evaluate_once()  # after this event it would open a second run in each logger
             self._loggers_open = False
         return original(event, args, *rest, **kw)
