@@ -10,7 +10,8 @@ parallel   this package, ranks_per_trial=1
 scheduled  this package, ranks_per_trial=1 and scheduler="halving"
 ray        Trainer's Ray Tune backend with ASHA, two trials at a time (needs root, for a network namespace)
 
-scheduled-without-cutting, -skipping, -lookups, -allocator and -widening each leave out one part, to show what it gains.
+scheduled-without-cutting, -trimming, -skipping, -lookups, -allocator and -widening each leave out one part, to show
+what it gains.
 """
 
 import argparse
@@ -32,7 +33,7 @@ import shared
 from hf_ddp_ext.search.storage import journal
 
 MODES = ["stock", "workers", "halving", "ddp", "parallel", "scheduled", "ray"]
-PARTS = [f"scheduled-without-{part}" for part in ("cutting", "skipping", "lookups", "allocator", "widening")]
+PARTS = ["cutting", "trimming", "skipping", "lookups", "allocator", "widening"]
 UNRELATED = ("workers", "halving")
 STEPS, EVALUATE_EVERY = 24, 4
 _draw = random.Random(0)
@@ -48,10 +49,11 @@ class Run(NamedTuple):
 def leave_out(part: str) -> None:
     from hf_ddp_ext.environments import allocator
     from hf_ddp_ext.search import halving
-    from hf_ddp_ext.trainer import by_length, hub_files, rungs
+    from hf_ddp_ext.trainer import by_length, first_token, hub_files, rungs
 
     owner, name, stand_in = {
         "cutting": (by_length, "cut", lambda trainer, batch, meter: [batch]),
+        "trimming": (first_token, "AFTER_ATTENTION", {}),
         "skipping": (rungs, "_nothing_needs_evaluations", lambda trainer: False),
         "lookups": (hub_files, "remember_lookups", lambda patcher: None),
         "allocator": (allocator, "keeping_freed_memory", nullcontext),
@@ -179,7 +181,7 @@ if __name__ == "__main__":
     parser.add_argument("--work-in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    if unknown := set(options.modes) - {*MODES, *PARTS}:
+    if unknown := set(options.modes) - {*MODES, *(f"scheduled-without-{part}" for part in PARTS)}:
         parser.error(f"no such mode: {', '.join(unknown)}")
     if options.work_in:
         work(options.modes[0], options.data, options.work_in)

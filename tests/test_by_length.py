@@ -1,19 +1,22 @@
-"""Cutting a batch by length gives the loss and the gradient of the whole batch."""
+"""The scheduler's cheaper steps give the loss and the gradient of the whole batch."""
 
 import optuna
 import pytest
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 import toys
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import by_length
+from hf_ddp_ext.trainer import by_length, first_token, models
 from toys import close_to, rate_space, searcher, weights
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}
 SIZES |= {"intermediate_size": 8, "num_key_value_heads": 2, "head_dim": 4, "embedding_size": 8, "hidden_dim": 8}
 SIZES |= {"ffn_dim": 8, "word_embed_proj_dim": 8, "decoder_start_token_id": 0, "initializer_range": 0.3}
 SEQ2SEQ = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "d_ff": 8}
+NO_DROPOUT = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob", "seq_classif_dropout"), 0.0)
+NO_DROPOUT |= {"dropout": 0.0, "attention_dropout": 0.0}
 HEADS = {
     "ForSequenceClassification": (transformers.AutoModelForSequenceClassification, "class"),
     "ForTokenClassification": (transformers.AutoModelForTokenClassification, "tokens"),
@@ -23,9 +26,9 @@ HEADS = {
 }
 
 
-def tiny(head, kind):
+def tiny(head, kind, **changes):
     transformers.set_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | SEQ2SEQ | {"num_labels": 20})
+    config = transformers.AutoConfig.for_model(kind, **SIZES | SEQ2SEQ | {"num_labels": 20} | changes)
     config.use_cache, config.num_decoder_layers = False, 1
     return HEADS[head][0].from_config(config).eval()
 
@@ -73,6 +76,44 @@ def test_a_scheduled_trial_trains_the_same_weights_on_fewer_tokens(ranks, build,
     for (cut, fewer), (whole, tokens) in ranks.run(lambda rank: (search(scheduler="halving"), search()), 3):
         assert cut == close_to(whole)
         assert fewer < tokens
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_last_layer_on_the_first_token_gives_the_same_gradient_with_less_arithmetic(ranks, checkpointing):
+    def run(model, context):
+        model.zero_grad()
+        with context, FlopCounterMode(display=False) as counter:
+            output = model(**toys.collate(toys.sentences(9, labels="class")))
+            output.loss.backward()
+        numbers = [output.logits, *(each.grad for each in model.parameters())]
+        return torch.cat([each.flatten() for each in numbers]).tolist(), counter.get_total_flops()
+
+    def body(rank):
+        results = {}
+        for kind in first_token.AFTER_ATTENTION:
+            model = tiny("ForSequenceClassification", kind, num_hidden_layers=2, **NO_DROPOUT)
+            if checkpointing and model.supports_gradient_checkpointing:
+                model.gradient_checkpointing_enable({"use_reentrant": True})
+                model.train()
+            results[kind] = run(model, first_token.alone_in_last_layer(toys.trainer(model))), run(model, Patcher())
+        return results
+
+    for kind, ((got, fewer), (expected, flops)) in ranks.run(body, 1)[0].items():
+        assert got == close_to(expected), kind
+        assert fewer < flops, kind
+
+
+def test_hidden_states_keep_all_tokens_and_a_replaced_forward_counts_as_the_users_code(ranks):
+    def body(rank):
+        model = tiny("ForSequenceClassification", "bert", output_hidden_states=True)
+        trainer, batch = toys.trainer(model), toys.collate(toys.sentences(9, labels="class"))
+        with first_token.alone_in_last_layer(trainer):
+            assert model(**batch).hidden_states[-1].shape[:2] == batch["input_ids"].shape
+        before = models.training_runs_user_code(trainer)
+        model.bert.pooler.forward = lambda states: states.mean(1)
+        return before, models.training_runs_user_code(trainer)
+
+    assert ranks.agreed(body, 1) == (False, True)
 
 
 def test_a_batch_that_is_not_plainly_padded_on_the_right_is_left_alone(ranks):

@@ -1,5 +1,7 @@
 """What can be known about a trainer's model and loss from their classes."""
 
+import inspect
+
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
@@ -55,10 +57,12 @@ def why_rows_may_interact(trainer: Trainer) -> str | None:
 
 
 def _has_foreign_modules(trainer: Trainer) -> bool:
-    modules = trainer.model.modules()
-    return any(
-        internals.has_forward_hooks(each) or not type(each).__module__.startswith(_KNOWN_MODULES) for each in modules
-    )
+    return any(map(_is_foreign, trainer.model.modules()))
+
+
+def _is_foreign(module: nn.Module) -> bool:
+    homes = (type(module).__module__, str(getattr(inspect.unwrap(module.forward), "__module__", "")))
+    return internals.has_forward_hooks(module) or not all(home.startswith(_KNOWN_MODULES) for home in homes)
 
 
 def training_runs_user_code(trainer: Trainer) -> bool:

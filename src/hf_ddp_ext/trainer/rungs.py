@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -16,7 +16,7 @@ from hf_ddp_ext.search import folders
 from hf_ddp_ext.search.active_trial import ActiveTrial, Paused
 from hf_ddp_ext.search.halving import FRACTIONS, RUNGS
 from hf_ddp_ext.search.messages import RungReached
-from hf_ddp_ext.trainer import by_length
+from hf_ddp_ext.trainer import by_length, first_token, models
 from hf_ddp_ext.trainer.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.evaluation import Metrics
@@ -86,6 +86,9 @@ class Rungs:
         if self._kept is not None:
             self._restore_losses()
 
+    def first_token_only(self) -> AbstractContextManager[None]:
+        return first_token.alone_in_last_layer(self._trainer) if self.may_cut_batches else nullcontext()
+
     def offer(self, score: float) -> None:
         """Note the score of an evaluation that Trainer has made."""
         self._offered = (self._trainer.state.global_step, score)
@@ -141,12 +144,18 @@ class Rungs:
         with Patcher() as patcher, RandomState.preserved(trainer.args.device):
             patcher.set(trainer.callback_handler, "call_event", lambda *args, **kwargs: trainer.control)
             patcher.set(trainer.state, "log_history", [])
+            if not models.evaluation_runs_user_code(trainer):
+                patcher.wrap(trainer, "prediction_step", self._predict)
             metrics = trainer.evaluate(ignore_keys=self._ignore_keys)
         score = self._active.ask_once("the score at a rung", lambda: self._score(metrics))
         if score is not None:
             self._active.metrics = dict(metrics)
             self._active.report_and_prune(score, self._comparable_step(trainer.state.global_step))
         return score
+
+    def _predict(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        with self.first_token_only():
+            return original(*args, **kwargs)
 
     def _reach(self, rungs: int, score: float) -> str:
         active, state = self._active, self._trainer.state

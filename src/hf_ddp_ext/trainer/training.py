@@ -250,8 +250,10 @@ class TrainingLoop:
 
     def training_step(self, original: StepFunction, model: nn.Module, *args: object, **kwargs: object) -> torch.Tensor:
         assert self._step is not None
-        loss, rungs = self._step.run(original, model), self._decisions.rungs
-        return rungs.see(loss, bool(self._step.plan.labels)) if rungs else loss
+        if not (rungs := self._decisions.rungs):
+            return self._step.run(original, model)
+        with rungs.first_token_only():
+            return rungs.see(self._step.run(original, model), bool(self._step.plan.labels))
 
     def on_event(
         self,
