@@ -19,7 +19,8 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX sign
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
-@pytest.mark.parametrize("seed", range(10))
+# The higher seeds have persistent workers with a random evaluation, or a stream that only rank 0 reads.
+@pytest.mark.parametrize("seed", [*range(8), 17, 23, 118, 135])
 def test_a_random_interruption(tmp_path, seed):
     interruptions.check(seed, tmp_path)
 
@@ -68,6 +69,19 @@ def test_another_layout_uses_each_remaining_row_once(ranks, kind, count, size):
     # With the same global batch the epoch goes on as it was dealt, with accelerate's padding at its end.
     is_padded = kind == "indexed" and count * size == 8
     assert sorted(set(before + after) if is_padded else before + after) == list(range(61))
+
+
+def test_a_stream_that_a_persistent_worker_shuffles_keeps_its_order_in_another_layout(ranks):
+    def body(rank, size, resume, steps):
+        seen, settings = [], {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "max_steps": steps}
+        model, stream = Regressor(spy=toys.learning_from(seen)), interruptions.Shuffling(points(16))
+        trainer(model, train=stream, per_device_train_batch_size=size, **SAVING | settings).train(resume)
+        return seen
+
+    unbroken = ranks.run(lambda rank: body(rank, 4, None, 12), 1)[0]
+    resumed = ranks.run(lambda rank: body(rank, 2, "out/checkpoint-6", 18), 1)[0]
+    assert len(resumed) == 24
+    assert resumed == unbroken[24:]
 
 
 def test_presharded_data_refuses_another_layout(ranks):

@@ -182,7 +182,7 @@ class BatchIterator:
     # Saving and resuming.
 
     def describe(self, state: ResumeState) -> None:
-        """Fill in this rank's place in the data."""
+        """Collective: fill in this rank's place in the data."""
         if self._resume:  # nothing has been read since
             vars(state).update(vars(self._resume[0]))
         elif self._is_open:

@@ -100,12 +100,14 @@ class Decisions:
     def evaluate(self, original: Callable[..., Metrics], *args: object, **kwargs: object) -> Metrics:
         trainer, job = self._trainer, self._job
         before, evaluations = RandomState.capture(), notes.of(trainer).evaluations
+        loaders_before = dict(notes.of(trainer).eval_loaders)
         try:
             with Patcher() as patcher:
                 patches.apply(patches.Scope.SCHEDULED, self, self._strategy, patcher)
                 metrics = original(*args, **kwargs)
         except Preempted:
             before.restore()  # the resumed job evaluates again, and must draw the same numbers
+            notes.of(trainer).eval_loaders = loaders_before
             trainer.control.should_evaluate = True
             raise
         except RuntimeError as error:

@@ -3,7 +3,6 @@
 The batches are those of one process. In the last rounds, a rank that has none of them runs a copy, which is dropped.
 """
 
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -18,15 +17,12 @@ from hf_ddp_ext.trainer.batches import BatchMeter, MicroBatch
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.loaders import Loader, Sharing
-from hf_ddp_ext.trainer.random_state import RandomState
+from hf_ddp_ext.trainer.eval_workers import EvalWorkers
 from hf_ddp_ext.trainer.reading import Reader
 from hf_ddp_ext.trainer.strategies import Strategy
 
 # Padding on the right leaves these models' results alone. With others, such as FNet and ConvBERT, it does not.
 BLIND_TO_PADDING = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "albert", "electra", "mpnet")
-
-# Readers with persistent workers, and the list from which they take their batches.
-_kept: "weakref.WeakKeyDictionary[Loader, tuple[Reader, list[list[int]]]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -52,13 +48,14 @@ class EvalBatches:
         self.order: list[int] | None = None
         """The data set's index for each row of all batches, if the results must be put back in that order."""
         self._rounds: list[tuple[list[int], int | None, int | None]] | None = None
-        sharing = loaders.sharing(loader)
+        self._workers, sharing = EvalWorkers(trainer, loader), loaders.sharing(loader)
         self._is_own = sharing is Sharing.OWN or loaders.is_split_by_node(loaders.dataset_of(loader))
         if (shard := reading.ray_shard(loader, trainer.args.eval_batch_size)) is not None:
             self.reader = Reader(shard, group)
         elif (batches := self._index_batches(loader)) is not None:
             self._rounds = list(self._deal(batches))
-            self.reader = self._indexed_reader(loader, [rows for rows, _, _ in self._rounds if rows])
+            own = [rows for rows, _, _ in self._rounds if rows]
+            self.reader = self._workers.reader(own, group, self._keeps_examples)
         elif loaders.is_split_by_node(loaders.dataset_of(loader)) and loaders.is_prepared(loader):
             self.reader = Reader(loaders.whole(loader, group.size, keep_last=True), group)
         elif sharing in (Sharing.DISPATCHED, Sharing.STRIDED) or loaders.is_sharded_stream(loader):
@@ -104,19 +101,6 @@ class EvalBatches:
                 else:
                     yield part[0] if self._needs_copies else [], None, real_rows
 
-    def _indexed_reader(self, loader: Loader, own: list[list[int]]) -> Reader:
-        if loader in _kept:
-            reader, listed = _kept[loader]
-            listed[:] = own
-            return reader
-        reader = Reader(loaders.rebuild(loader, batch_sampler=own), self._group, keeps_examples=self._keeps_examples)
-        if reader.is_persistent:
-            _kept[loader] = (reader, own)
-            if notes.of(self._trainer).resumed_after_evaluating:  # an unbroken run would draw no seed for them now
-                with RandomState.preserved():
-                    reader.start_workers()
-        return reader
-
     @property
     def ranks_run_freely(self) -> bool:
         """Ranks need not wait for each other between batches."""
@@ -133,6 +117,7 @@ class EvalBatches:
                 batch = reading.measured([next(read)], self._meter)[0] if rows else None
                 yield Turn(batch, place, real_rows, number == len(self._rounds))
             next(read, None)  # a loader with no batch for this rank must still draw its seed
+            self._workers.note(self.reader)
         elif self.ranks_run_freely:
             for number, each in enumerate(read):
                 yield Turn(reading.measured([each], self._meter)[0], number * group.size + group.rank)

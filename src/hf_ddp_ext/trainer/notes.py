@@ -2,10 +2,12 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from transformers import Trainer
+
+from hf_ddp_ext.trainer.resume_state import LoaderState
 
 
 @dataclass
@@ -24,8 +26,10 @@ class Notes:
     sharded_over: int | None = None
     """The generation of the process group over which the model is sharded, if it is."""
     holds_search_result: bool = False
-    resumed_after_evaluating: bool = False
-    """The training in progress goes on from one of our checkpoints, and had evaluated before it."""
+    eval_loaders: dict[str, LoaderState] = field(default_factory=dict)
+    """What each evaluation set's loader carries into the next evaluation, if its workers persist."""
+    eval_loaders_to_resume: set[str] = field(default_factory=set)
+    """The sets whose states come from a checkpoint, and have not yet been given to workers."""
     evaluations: int = 0
     """How many evaluations have gone through Trainer's own loop."""
     stock_step: Callable[..., torch.Tensor] | None = None

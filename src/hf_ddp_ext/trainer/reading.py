@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -34,6 +34,8 @@ class Collated(NamedTuple):
     examples: _Examples | None = None
     is_random: bool = False
     """A worker drew random numbers for it."""
+    worker: tuple[int, RandomState] | None = None
+    """The persistent worker that made it, and that worker's random state afterwards."""
 
     def to(self, *args: object, **kwargs: object) -> "Collated":
         """Stay on the host, where counting labels costs no read from the device. It is moved when it is used."""
@@ -47,17 +49,33 @@ class _CountingCollator:
     collate: batches.Collator
     is_batched: bool
     keeps_examples: bool
+    is_persistent: bool
     last_state: RandomState | None = None
 
     def __call__(self, examples: list[object]) -> Collated:
         rows = len(examples) if self.is_batched and isinstance(examples, list) else None
         kept = batches.copies(examples) if rows and self.keeps_examples else None
-        data, is_random = self.collate(examples), False
-        if get_worker_info():
+        data, is_random, worker = self.collate(examples), False, None
+        if info := get_worker_info():
             before, self.last_state = self.last_state, RandomState.capture()
             is_random = before is not None and before != self.last_state
+            worker = (info.id, self.last_state) if self.is_persistent else None
         needed = kept is not None and not batches.has_one_row_each(data, len(kept))
-        return Collated(data, rows, _Examples(kept or []) if needed else None, is_random)
+        return Collated(data, rows, _Examples(kept or []) if needed else None, is_random, worker)
+
+
+@dataclass
+class _ResumeWorkers:
+    """A `worker_init_fn` that runs the user's, and then gives each worker the random state that it had."""
+
+    initialize: Callable[[int], None] | None
+    states: dict[int, RandomState]
+
+    def __call__(self, worker: int) -> None:
+        if self.initialize:
+            self.initialize(worker)
+        if worker in self.states:
+            self.states[worker].restore()
 
 
 class _Order:
@@ -117,10 +135,12 @@ class Reader:
         self._own = loader
         self._order: _Order | None = None
         self._persistent: DataLoader[object] | None = None
+        self.worker_states: dict[int, RandomState] = {}
+        """Each persistent worker's random state after the last batch that has been read from it."""
         if copied := loaders.private_copy(loader):
             self._own, inner = copied
             is_batched = inner.batch_sampler is not None
-            inner.collate_fn = _CountingCollator(inner.collate_fn, is_batched, keeps_examples)
+            inner.collate_fn = _CountingCollator(inner.collate_fn, is_batched, keeps_examples, inner.persistent_workers)
             self.workers, self._persistent = inner.num_workers, inner if inner.persistent_workers else None
             if self.workers:
                 inner.worker_init_fn = OutliveSigterm(inner.worker_init_fn)
@@ -150,6 +170,12 @@ class Reader:
         if self._own is not self.loader and hasattr(self._own, "set_epoch"):
             self._own.set_epoch(epoch)
 
+    def resume_workers(self, states: dict[int, RandomState]) -> None:
+        """Let persistent workers that have not started yet go on from these random states."""
+        if self._persistent is not None:
+            self.worker_states = dict(states)
+            self._persistent.worker_init_fn = _ResumeWorkers(self._persistent.worker_init_fn, dict(states))
+
     def start_workers(self) -> None:
         """Start persistent workers, which an unbroken run would have started in its first epoch."""
         if self._persistent is not None and not (self.dispatched and self._group.rank):
@@ -164,8 +190,13 @@ class Reader:
             return iter(())
         if self._order is not None:
             self._order.skip = skip
-        read = (each if isinstance(each, Collated) else Collated(each) for each in self._own)
-        return _prefetched(read, self._prefetch * self.batches_per_turn)
+        return _prefetched(map(self._receive, self._own), self._prefetch * self.batches_per_turn)
+
+    def _receive(self, batch: object) -> Collated:
+        if not isinstance(batch, Collated):
+            return Collated(batch)
+        self.worker_states.update([batch.worker] if batch.worker else [])
+        return batch
 
     def deal(self, read: list[batches.MicroBatch]) -> list[batches.MicroBatch]:
         """Return this rank's part of what was read. It is collective if rank 0 reads for all."""

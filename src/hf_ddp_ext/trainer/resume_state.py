@@ -26,6 +26,17 @@ class Layout(NamedTuple):
         return f"{self.ranks} rank(s), batches of {self.batch_size} and {self.accumulation} accumulation step(s)"
 
 
+class LoaderState(NamedTuple):
+    """The random states of a loader with persistent workers, between two passes."""
+
+    order: RandomState
+    workers: dict[int, RandomState]
+
+    @classmethod
+    def from_json(cls, order: dict[str, object], workers: dict[str, dict[str, object]]) -> "LoaderState":
+        return cls(RandomState.from_json(order), {int(n): RandomState.from_json(each) for n, each in workers.items()})
+
+
 @dataclass
 class ResumeState:
     """One rank's place in its data, and what was still to be done. Format 1 has only the first five fields."""
@@ -52,6 +63,8 @@ class ResumeState:
     """The random state before the latest batch was read. It is set only if loading draws random numbers."""
     earlier_epochs: list[RandomState] = field(default_factory=list)
     """`random` for each earlier epoch, if persistent workers carry their random state from one to the next."""
+    eval_loaders: dict[str, LoaderState] = field(default_factory=dict)
+    """The state of each evaluation set's loader, if its workers persist."""
     callbacks: list[tuple[str, dict[str, object]]] = field(default_factory=list)
     """The name and the counters of each callback that exports its state."""
     limits: str | None = None
@@ -74,6 +87,8 @@ class ResumeState:
                 for name in ("random", "before_last_read"):
                     values[name] = values.get(name) and RandomState.from_json(values[name])
                 values["earlier_epochs"] = [RandomState.from_json(each) for each in values.get("earlier_epochs", ())]
+                kept = values.get("eval_loaders", {})
+                values["eval_loaders"] = {name: LoaderState.from_json(*each) for name, each in kept.items()}
                 values["layout"] = values.get("layout") and Layout(*values["layout"])
                 return cls(pending=values.pop("owed"), **values)
             problem = f"has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade hf_ddp_ext, or"

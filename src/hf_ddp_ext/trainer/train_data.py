@@ -119,26 +119,31 @@ class TrainData:
     # Resuming.
 
     def describe(self, state: ResumeState) -> None:
-        """Fill in what `replay` will need."""
+        """Collective: fill in what `replay` will need. All ranks must replay alike, since that may be collective."""
         state.layout, state.length_group = self.layout, self._drawn_by
         state.random = RandomState.capture(self._generators) if state.epoch_is_over else self._opened_with[-1]
-        # Randomness shows only from each reader's second batch on.
-        if self._is_random or self._reads <= 2 * max(1, self.reader.workers):
-            state.before_last_read = self._before_last_read
+        # Randomness shows only from each reader's second batch on, and a stream's shuffling from its second epoch on.
+        is_too_early = 0 < self._reads <= 2 * max(1, self.reader.workers)
+        is_too_early |= self.reader.is_persistent and not self.reader.can_skip and state.epoch == 0
+        if self._job.group.any("a checkpoint", [self._is_random or is_too_early])[0]:
+            state.before_last_read = self._before_last_read or self._opened_with[-1]
             if self.reader.is_persistent:
                 state.earlier_epochs = self._opened_with if state.epoch_is_over else self._opened_with[:-1]
 
     def replay_earlier_epochs(self, state: ResumeState) -> None:
         """Bring the generators, and any persistent workers, to where they were when the epoch began."""
         for epoch, opened_with in enumerate(state.earlier_epochs):
-            opened_with.restore(self._generators)
-            self.open(epoch)
-            while self.read(1):
-                pass
+            self._read_whole(epoch, opened_with)
         if state.layout and not state.earlier_epochs and (state.epoch or state.epoch_is_over):
             self.reader.start_workers()
         if state.random:
             state.random.restore(self._generators)
+
+    def _read_whole(self, epoch: int, opened_with: RandomState) -> None:
+        opened_with.restore(self._generators)
+        self.open(epoch)
+        while self.read(1):
+            pass
 
     def replay(self, state: ResumeState) -> bool:
         """Open the epoch at the saved place. Return True if the random state must be loaded before the next read."""
@@ -196,6 +201,11 @@ class TrainData:
         else:
             options = {"keep_last": False, "keeps_examples": keeps}
             reader = reading.stream_reader(self.prepared, group, first=state.rows_done, **options)
+            reader.resume_workers(self.reader.worker_states)  # a stream may shuffle in its worker
+        if self.reader.is_persistent and state.before_last_read and state.random:
+            # The persistent workers go on with the next epoch, and must not have missed this one's random numbers.
+            self._read_whole(state.epoch, state.random)
+            self._opened_with.pop().restore(self._generators)
         self.open(state.epoch, reader=reader)
         self._drawn_by = state.length_group
 

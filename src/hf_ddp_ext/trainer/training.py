@@ -213,8 +213,9 @@ class TrainingLoop:
     def _begin(self, state: TrainerState) -> None:
         trainer = self._trainer
         self._until_begin.close()
-        has_evaluated = any(name.startswith("eval_") for entry in state.log_history for name in entry)
-        self._patcher.set(notes.of(trainer), "resumed_after_evaluating", bool(self._saved) and has_evaluated)
+        if self._saved:
+            notes.of(trainer).eval_loaders |= self._saved.eval_loaders
+            notes.of(trainer).eval_loaders_to_resume = set(self._saved.eval_loaders)
         if self._saved and not trainer.args.restore_callback_states_from_checkpoint:
             callback_state.restore(trainer, self._saved.callbacks)
         if self._batches is not None:
@@ -320,6 +321,7 @@ class TrainingLoop:
                 self._decisions.epoch_has_ended,
             )
             saved.callbacks, saved.limits = callback_state.counters(trainer), callback_state.limits(trainer)
+            saved.eval_loaders = notes.of(trainer).eval_loaders
             checkpoints.CheckpointWriter(self._strategy, trial).save(lambda: original(model, trial, **kwargs), saved)
         else:
             original(model, trial, **kwargs)
@@ -343,6 +345,7 @@ class TrainingLoop:
         if saved and own:
             saved.random, saved.before_last_read = own.random, own.before_last_read
             saved.earlier_epochs, saved.callbacks, saved.layout = own.earlier_epochs, own.callbacks, own.layout
+            saved.eval_loaders = own.eval_loaders
         if saved and saved.limits not in (None, callback_state.limits(self._trainer)):
             saved.pending = [flag for flag in saved.pending if flag != "should_training_stop"]
         return saved

@@ -203,6 +203,12 @@ def forget_loaders() -> None:
     GradientState().dataloader_references = [None]
 
 
+def name_of_kept_loader(trainer: Trainer, loader: object) -> str | None:
+    """Return the name under which Trainer keeps an evaluation loader for its persistent workers, if it does."""
+    kept: dict[str, object] = getattr(trainer, "_eval_dataloaders", {})
+    return next((name for name, each in kept.items() if each is loader), None)
+
+
 def follow_arguments(trainer: Trainer, changed: set[str]) -> None:
     """Bring up to date what Trainer derived from its arguments when it was built."""
     args = trainer.args
