@@ -14,6 +14,7 @@ import pytest
 import studies
 import toys
 from harness import Ranks, wait_for
+from hf_ddp_ext import optimize
 from hf_ddp_ext.environments import network
 from hf_ddp_ext.search import recovery, storage
 from hf_ddp_ext.search.options import Options
@@ -62,6 +63,28 @@ def test_a_grid_is_finished_once(ranks):
     for _ in range(2):
         trials, _ = ranks.run(lambda rank: studies.search(rank, "study.log", **grid))[0]
         assert sorted(trial.params["learning_rate"] for trial in trials if trial.value) == [0.01, 0.02, 0.03]
+
+
+@pytest.mark.parametrize("kind", ["grid", "brute force"])
+def test_a_sampler_that_has_run_out_does_not_drop_interrupted_trials(ranks, kind):
+    def body(rank, dies):
+        def objective(trial):
+            value = trial.suggest_categorical("x", [0, 1, 2])
+            if dies:
+                Path(f"began-{rank}").touch()
+                wait_for(lambda: len(list(Path().glob("began-*"))) == 3)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return value
+
+        grid = optuna.samplers.GridSampler({"x": [0, 1, 2]})
+        sampler = grid if kind == "grid" else optuna.samplers.BruteForceSampler()
+        options = {"storage": "study.log", "load_if_exists": True, "ranks_per_trial": 1 if dies else 3}
+        return optimize(objective, sampler=sampler, **options).trials
+
+    assert all(ranks.launch(lambda rank: body(rank, True), 3).codes)
+    trials = ranks.run(lambda rank: body(rank, False), 3)[0]
+    assert names(trials)[:6] == ["FAIL"] * 3 + ["COMPLETE"] * 3
+    assert {trial.value for trial in trials[3:]} == {0, 1, 2}
 
 
 def elsewhere():

@@ -62,7 +62,7 @@ class Coordinator:
         self.failure: Report | None = None
         self.error: BaseException | None = None
         """The failure's exception, if the study's own code raised it."""
-        self.preempted = self._stopped = False
+        self.preempted = self._stopped = self._sampler_ran_out = False
         self.choices: dict[str, list[object]] = {}
         self._started, self._began = 0, time.monotonic()
         self._orders = self._changes = 0
@@ -80,7 +80,8 @@ class Coordinator:
 
     def stop(self) -> None:
         """Stand in for `study.stop`, which works only inside `study.optimize`. Grids end by calling it too."""
-        self._stopped = True
+        with self._lock:
+            self._stopped = True
 
     def close(self) -> None:
         with self._lock, suppress(Exception):  # the storage may be the reason for closing
@@ -155,6 +156,8 @@ class Coordinator:
             return False
         self.recovery.look_for_dead_jobs()
         if self.room() == 0 or compat.grid_is_taken(self.study):
+            return False
+        if self._sampler_ran_out and not self.study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
             return False
         self.preempted = self._job.preempted
         return not self.preempted
@@ -236,7 +239,11 @@ class Coordinator:
                 self.recovery.note(trial, best=list(outcome.best_checkpoint))
         metrics = {"metrics": _for_json(served.metrics)} if served.metrics else {}
         compat.set_attrs(self.study, trial, metrics | attrs, {})
+        was_stopped = self._stopped
         ended = self.study.tell(trial, values, state)  # type: ignore[arg-type]
+        # A stop from inside `tell` is the sampler's. It takes an interrupted trial for done, but that must run again.
+        self._sampler_ran_out |= self._stopped and not was_stopped
+        self._stopped = was_stopped
         if record_of(ended).get("replaced"):
             self.recovery.queue_again(ended)
         else:
