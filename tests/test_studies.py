@@ -16,7 +16,7 @@ import toys
 from harness import Ranks, wait_for
 from hf_ddp_ext import optimize
 from hf_ddp_ext.environments import network
-from hf_ddp_ext.search import recovery, storage
+from hf_ddp_ext.search import journal_file, recovery, storage
 from hf_ddp_ext.search.options import Options
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
@@ -85,6 +85,18 @@ def test_a_sampler_that_has_run_out_does_not_drop_interrupted_trials(ranks, kind
     trials = ranks.run(lambda rank: body(rank, False), 3)[0]
     assert names(trials)[:6] == ["FAIL"] * 3 + ["COMPLETE"] * 3
     assert {trial.value for trial in trials[3:]} == {0, 1, 2}
+
+
+def test_waiting_out_the_lock_of_a_killed_job_is_no_hang(ranks):
+    def body(rank):
+        journal_file._STALE_LOCK_S = 4
+        toys.arguments(ddp_hang_timeout=2)
+        return names(optimize(lambda trial: 0.0, 1, storage="study.log", load_if_exists=True).trials)
+
+    ranks.run(body)
+    (ranks.folder / "study.log.lock").touch()
+    assert ranks.agreed(body) == ["COMPLETE"] * 2
+    assert "study.log is locked" in ranks.output
 
 
 def elsewhere():

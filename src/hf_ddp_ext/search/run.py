@@ -103,7 +103,7 @@ class Search:
         patcher.enter_context(progress.quiet_optuna())
         compat.hide_other_bars(patcher)
         if job.rank == 0:
-            study = options.study or storage.open_study(options)
+            study = options.study or storage.open_study(options, job.progress)
             compat.prepare(study)
             self._coordinator = coordinator = Coordinator(study, options, job, groups, self._keys, self._as_lines)
             patcher.callback(coordinator.close)

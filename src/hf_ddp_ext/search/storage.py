@@ -1,7 +1,7 @@
 """Opening the study."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from hf_ddp_ext.search.options import Options
 DEFAULT_STUDY_NAME = "search"
 
 
-def open_study(options: Options) -> optuna.Study:
+def open_study(options: Options, progress: Callable[[], None] = lambda: None) -> optuna.Study:
     name, storage = options.study_name, options.storage
     if name is None and (_is_path(storage) or (options.load_if_exists and storage is not None)):
         name = DEFAULT_STUDY_NAME  # a random name could never be found again
@@ -24,7 +24,7 @@ def open_study(options: Options) -> optuna.Study:
     wanted = [str(getattr(each, "name", each)).lower() for each in directions or [options.direction or "minimize"]]
     try:
         study = optuna.create_study(
-            storage=journal(Path(storage)) if _is_path(storage) else storage,
+            storage=journal(Path(storage), progress) if _is_path(storage) else storage,
             sampler=options.sampler,
             pruner=options.pruner,
             study_name=name,

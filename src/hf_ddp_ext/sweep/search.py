@@ -4,6 +4,7 @@ import gc
 import hashlib
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -97,7 +98,7 @@ class Sweep:
         with job.call("the start of the sweep"):
             try:
                 findings, problem = self._probe(), ""
-                limits = self._open_study() if job.rank == 0 else {}
+                limits = self._open_study(job.progress) if job.rank == 0 else {}
             except SetupError as error:
                 problem = str(error)
             problems = job.group.all_gather_object("the check of the script and the study", problem)
@@ -143,7 +144,7 @@ class Sweep:
             logger.warning(f"The flags of {self._script.name} could not be checked, as it does not use argparse.")
         return findings
 
-    def _open_study(self) -> dict[str, int | None]:
+    def _open_study(self, progress: Callable[[], None]) -> dict[str, int | None]:
         """Return the limits on the number of trials, as `optimize` takes them."""
         file, flags = self._file, self._flags
         place = flags.storage or os.path.join(self._root, JOURNAL)
@@ -157,7 +158,7 @@ class Sweep:
         )
         try:
             with quiet_optuna():
-                study = storage.open_study(options)
+                study = storage.open_study(options, progress)
             forgiven = Record.of(study).false_starts
         except (ValueError, OSError, ImportError, SQLAlchemyError) as error:
             raise SetupError(
