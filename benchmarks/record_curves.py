@@ -1,4 +1,4 @@
-"""Record complete learning curves of one task, for `replay.py`. Each task takes about ten minutes on one core.
+"""Record complete learning curves of one task, for `replay.py`. Each task takes up to 20 minutes on one core.
 
 python benchmarks/record_curves.py classification BANKING77_FOLDER
 python benchmarks/record_curves.py lora MTS_DIALOG_TRAINING_CSV
