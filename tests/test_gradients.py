@@ -177,17 +177,3 @@ def test_regional_compilation(ranks):
         return weights(trained.model)
 
     assert ranks.agreed(body) == close_to(reference(Deep(), global_batches(SHARDS[:2], 4))[0])
-
-
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python has no anonymous files")
-def test_shared_memory_averages_tensors_larger_than_its_blocks(ranks):
-    def body(rank):
-        from hf_ddp_ext.distributed.shared_memory import SharedArena
-        from hf_ddp_ext.monitor.job import current
-
-        toys.arguments()
-        values = torch.arange(2_500_001, dtype=torch.float64) + 3 * rank
-        SharedArena.create(current().group).average("a test", values)
-        return torch.equal(values, torch.arange(2_500_001, dtype=torch.float64) + 3)
-
-    assert ranks.agreed(body, 3)

@@ -11,7 +11,7 @@ import hashlib
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import Protocol, TypeVar
@@ -233,6 +233,12 @@ class Group:
         # script has ended meanwhile, the process aborts.
         self._last_work = work if on_gloo else None
         self._observer.progress()
+
+    def wait_until(self, op: str, is_done: Callable[[], bool]) -> None:
+        """Wait for the members by some other means, until a peer has failed. `is_done` should block briefly."""
+        with self.waiting(op):
+            while not is_done():
+                self._observer.check()
 
     # Connecting.
 
