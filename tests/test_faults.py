@@ -220,6 +220,12 @@ def test_ranks_blocked_behind_a_queued_collective_count_as_waiting():
     assert (stall.report.rank, stall.seconds) == (2, 40) and "ranks 0-1" in stall.report.cause
 
 
+@pytest.mark.parametrize(("silent", "seconds"), [(1.25, 1.0), (5.0, 6.0)])
+def test_the_time_since_the_last_heartbeat_counts_only_against_a_frozen_rank(silent, seconds):
+    waiting, late = Status(0, op="a barrier", quiet=40), Status(1, quiet=1.0, silent=silent, beat=1)
+    assert diagnosis.stall(waiting, [late], patient=False).seconds == seconds
+
+
 @pytest.mark.parametrize(
     ("fault", "agent", "job", "size"),
     [

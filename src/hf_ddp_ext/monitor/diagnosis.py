@@ -104,7 +104,9 @@ def stall(me: Status, others: Sequence[Status], patient: bool) -> Stall | None:
     frozen = [other for other in others if other.silent > SILENT_AFTER_S]
     busy = [other for other in others if other.silent <= SILENT_AFTER_S and not (other.op or other.foreign)]
     if late := frozen if frozen and patient else frozen + busy:
-        idle = {other.rank: other.silent + (0 if other.op else other.quiet) for other in late}
+        # A rank that still beats may have made progress since its last heartbeat, so that time does not count.
+        idle = {other.rank: other.quiet for other in busy}
+        idle |= {other.rank: other.silent + (0 if other.op else other.quiet) for other in frozen}
         worst = max(late, key=lambda other: idle[other.rank])
         seconds = min(me.quiet, idle[worst.rank])
         late = [other for other in late if idle[other.rank] >= seconds / 2]
