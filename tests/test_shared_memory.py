@@ -67,3 +67,18 @@ def test_a_rank_that_is_killed_in_the_middle_of_a_sum_is_named(ranks):
     outcome = ranks.launch(body, 3)
     assert (ranks.folder / "fired").exists()
     assert all(outcome.codes) and re.search(r"Rank 1 on \S+ vanished", outcome.output)
+
+
+def test_ddp_timeout_ends_the_wait_for_a_rank_that_freezes_in_the_middle_of_a_sum(ranks):
+    def body(rank):
+        def freeze():
+            if rank == 1:
+                toys.fire()
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+        in_the_middle_of_a_sum(freeze)
+        toys.trainer(ddp_hang_timeout=0, ddp_timeout=6).train()
+
+    outcome = ranks.launch(body, 3, deadline=45)
+    assert (ranks.folder / "fired").exists()
+    assert all(outcome.codes) and re.search(r"Rank 1 on \S+ has made no progress", outcome.output)

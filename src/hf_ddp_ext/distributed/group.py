@@ -235,10 +235,13 @@ class Group:
         self._observer.progress()
 
     def wait_until(self, op: str, is_done: Callable[[], bool]) -> None:
-        """Wait for the members by some other means, until a peer has failed. `is_done` should block briefly."""
+        """Wait for the members by other means, as long as a collective would. `is_done` should block briefly."""
+        deadline = time.monotonic() + self._timeout
         with self.waiting(op):
             while not is_done():
                 self._observer.check()
+                if time.monotonic() > deadline:
+                    raise dist.DistError(f"Timed out after {self._timeout:g} s (ddp_timeout) in {op}.")
 
     # Connecting.
 

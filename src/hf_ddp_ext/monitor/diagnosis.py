@@ -101,8 +101,10 @@ def departure(other: Status, me: Status) -> Report:
 def stall(me: Status, others: Sequence[Status], patient: bool) -> Stall | None:
     """Who keeps `me` waiting, and for how long. A `patient` wait is for work that may take any time."""
     op = me.op or me.foreign or me.phase
-    frozen = [other for other in others if other.silent > SILENT_AFTER_S]
-    busy = [other for other in others if other.silent <= SILENT_AFTER_S and not (other.op or other.foreign)]
+    # A rank whose collective has just timed out may not have watched the heartbeats for long enough to miss any.
+    frozen = [other for other in others if other.silent > SILENT_AFTER_S or other.process == "stopped"]
+    beating = [other for other in others if other.silent <= SILENT_AFTER_S and other.process != "stopped"]
+    busy = [other for other in beating if not (other.op or other.foreign)]
     if late := frozen if frozen and patient else frozen + busy:
         # A rank that still beats may have made progress since its last heartbeat, so that time does not count.
         idle = {other.rank: other.quiet for other in busy}
