@@ -1,5 +1,7 @@
 """Hangs, deaths and preemption. `faults.py` is the long version."""
 
+import builtins
+import io
 import json
 import os
 import signal
@@ -276,6 +278,32 @@ def test_the_job_ends_although_nobody_reads_its_stderr(ranks):
         trainer(callbacks=[at_step(2, block)], ddp_hang_timeout=2).train()
 
     assert ranks.launch(body, deadline=40).codes == [1, 1] and report_in(ranks)["rank"] == 1
+
+
+def test_the_report_is_printed_although_stderr_and_print_are_replaced(ranks):
+    def silence():
+        sys.stderr = io.StringIO()  # torch's excepthook does this while it formats a traceback
+        builtins.print = lambda *args, **kwargs: None  # many scripts do this on all ranks but the first
+
+    def body(rank):
+        stall = at_step(2, lambda: silence() or time.sleep(600 * rank))
+        trainer(callbacks=[stall], ddp_hang_timeout=2).train()
+
+    outcome = ranks.launch(body, deadline=40)
+    assert report_in(ranks)["rank"] == 1 and outcome.output.count("why the job ended") == 1
+
+
+@pytest.mark.parametrize("agent", [True, False])
+def test_a_peer_prints_the_report_of_a_rank_that_is_slow_to_exit(ranks, agent):
+    def body(rank):
+        try:
+            trainer(callbacks=[at_step(2, lambda: rank == 0 and toys.fail(ValueError("injected")))]).train()
+        finally:
+            if rank == 0:
+                wait_for(lambda: "why the job ended" in Path("launch-1.log").read_text(), 600)
+
+    output = ranks.launch(body, 3, deadline=40, agent=agent).output
+    assert output.count("why the job ended") == 1 and "injected" in output.partition("why the job ended")[2]
 
 
 def test_an_exception_that_was_caught_is_not_blamed_later(ranks):

@@ -90,8 +90,14 @@ class Report:
         return "\n".join([self.cause, *self.details, f"What to try: {self.remedy}"])
 
     def show(self) -> None:
-        text = f"\n{' hf_ddp_ext: why the job ended ':=^80}\n{self.body()}\n{'=' * 80}"
-        without_blocking(lambda: print(text, file=sys.stderr, flush=True))
+        """Print to the process's own stderr. torch replaces `sys.stderr` by a buffer while it formats a traceback."""
+
+        def write() -> None:
+            if stream := sys.__stderr__:
+                stream.write(f"\n{' hf_ddp_ext: why the job ended ':=^80}\n{self.body()}\n{'=' * 80}\n")
+                stream.flush()
+
+        without_blocking(write)
 
     def pointer(self) -> str:
         culprit = "the network" if self.rank is None else f"rank {self.rank}"

@@ -105,7 +105,8 @@ class Shutdown:
         report.write(self.output_dir, first)
         if not first:
             self._ask(lambda store: store.add("pointed"))
-            self._wait(lambda store: store.peek("shown"), 2 * _POINTERS_LIMIT_S)
+            if not self._wait(lambda store: store.peek("shown"), 2 * _POINTERS_LIMIT_S):
+                self._show_once(report)  # the reporter is still busy, and may be ended before it can speak
             return
         absent = max(len(report.frozen), report.kind in ("exit", "vanished", "mismatch"))
         self._wait(lambda store: store.add("pointed", 0) >= self._size - 1 - absent, _POINTERS_LIMIT_S)
@@ -114,12 +115,22 @@ class Shutdown:
                 if rank in self._peers.by_rank:
                     self._peers.by_rank[rank].end()
                     time.sleep(_LAST_LOOK_S)
-        report.show()
-        self._ask(lambda store: store.set("shown", True))
+        self._show_once(report)
+
+    def _show_once(self, report: Report) -> None:
+        turn = self._ask(lambda store: store.add("speakers"))
+        if turn == 1 or (turn is None and report.reporter == self._rank):
+            report.show()
+            self._ask(lambda store: store.set("shown", True))
+        elif turn:
+            self._wait(lambda store: store.peek("shown"), _POINTERS_LIMIT_S)
         if self._rank == 0 and self._store:
             time.sleep(_LAST_LOOK_S)  # the store may end with this process
 
-    def _wait(self, done: Callable[[Store], object], seconds: float) -> None:
+    def _wait(self, done: Callable[[Store], object], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not self._ask(done):
+        while time.monotonic() < deadline:
+            if self._ask(done):
+                return True
             time.sleep(0.02)
+        return False
