@@ -181,7 +181,8 @@ def test_paused_states_are_bounded_and_a_trial_without_one_is_trained_again(rank
         scheduler.SMALL_STATES_BYTES, scheduler.MOST_KEPT_AT_A_RUNG, counts = small, 2, []
         count = On(train_begin=lambda *_: counts.append(sum(path.endswith("-0") for path in paused_states())))
         objective = objective_for(before=lambda rate: count, dropout=0.3)
-        study = hf_ddp_ext.optimize(objective, len(RATES), study=queued(), scheduler="halving")
+        # In this order most trials beat the ones before them, whose states must then go.
+        study = hf_ddp_ext.optimize(objective, len(RATES), study=queued(sorted(RATES)), scheduler="halving")
         return outcome(study), scores(study), max(counts)
 
     bounded, roomy = (ranks.agreed(lambda rank, small=small: body(rank, small), 1) for small in (0, 1 << 30))

@@ -40,8 +40,10 @@ def current() -> "ActiveTrial | None":
 class ActiveTrial:
     """What an objective works with: the trial, its folders, and what must be undone when it ends."""
 
-    def __init__(self, job: Job, options: Options, trial: SharedTrial, order: Order) -> None:
-        self.job, self.options, self.trial, self.order = job, options, trial, order
+    def __init__(
+        self, job: Job, options: Options, trial: SharedTrial, order: Order, stale: folders.StaleStates
+    ) -> None:
+        self.job, self.options, self.trial, self.order, self.stale = job, options, trial, order, stale
         self.is_leader = job.group.rank == 0
         self.cleanup = ExitStack()
         """It closes when the trial has ended and its ranks are in step again, however it ended."""

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -71,6 +71,26 @@ def remove_checkpoints(output_dir: str | None, losers: Iterable[Folder]) -> None
 def remove_paused(output_dir: str | None, stale: Iterable[PausedState]) -> None:
     for state in stale:
         _remove(output_dir, state.folder, [paused_name("*" if state.rung is None else state.rung)], state.rung is None)
+
+
+class StaleStates:
+    """Removes a paused state that was given up only when the next one is about to be written, or its trial has ended.
+
+    The page cache then reuses the memory at once. A virtual machine hands idle memory back to its host, and writing
+    into new memory can take several times as long.
+    """
+
+    def __init__(self, output_dir: str | None) -> None:
+        self._output_dir = output_dir
+        self._waiting: list[PausedState] = []
+
+    def add(self, stale: Sequence[PausedState]) -> None:
+        remove_paused(self._output_dir, [state for state in stale if state.rung is None])
+        self._waiting += [state for state in stale if state.rung is not None]
+
+    def make_room(self) -> None:
+        remove_paused(self._output_dir, self._waiting)
+        self._waiting = []
 
 
 def _remove(output_dir: str | None, owned: Folder, patterns: list[str], has_ended: bool) -> None:

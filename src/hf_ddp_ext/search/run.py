@@ -131,6 +131,7 @@ class Search:
     def _work(self, client: rpc.Client, objective: Callable[[ActiveTrial], object], index: int) -> None:
         job, group = self._job, self._job.group
         outcome: Outcome | None = None
+        stale = folders.StaleStates(self._output_dir)
         while True:
             job.wait_if_draining()
             try:
@@ -147,11 +148,11 @@ class Search:
                 return
             if group.rank == 0 or os.environ.get("LOCAL_RANK") == "0":
                 folders.remove_checkpoints(self._output_dir, order.losers)
-                folders.remove_paused(self._output_dir, order.stale)
+                stale.add(order.stale)
             own = group.members
             if order.wide:
                 self._regroup(order.key, order.wide, order.wide)
-            self._active = ActiveTrial(job, self._options, SharedTrial(order.number, client), order)
+            self._active = ActiveTrial(job, self._options, SharedTrial(order.number, client), order, stale)
             outcome = self._active.run(objective)
             if order.wide:
                 job.wait_if_draining()

@@ -183,6 +183,7 @@ class Rungs:
     def _save(self, tr_loss: torch.Tensor, has_checkpoint: bool) -> None:
         """Write an ordinary checkpoint into a hidden folder, and the sums from which Trainer logs its loss."""
         trainer, group, folder = self._trainer, self._active.job.group, self._folder(self._next - 1)
+        self._active.stale.make_room()
         if not has_checkpoint:
             internals.save_checkpoint_into(trainer, self._trial, folder)
         unlogged = sum(group.all_gather_object("the training loss", tr_loss.item())) / group.size
