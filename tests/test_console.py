@@ -86,3 +86,13 @@ def test_the_time_left_allows_for_paused_and_running_trials(monkeypatch):
     now[0] = 80.0
     console.advance(study, study.tell(8, 1.0))
     assert console.outlook() == {"done": 1, "total": 10, "seconds_left": 20.0}
+
+
+@pytest.mark.parametrize(("n_trials", "total"), [(20, 3), (2, 2)])
+def test_the_count_of_trials_goes_by_a_grid_that_is_smaller(ranks, n_trials, total):
+    def body(rank):
+        sampler = optuna.samplers.GridSampler({"x": [1, 2, 3]})
+        optimize(lambda trial: trial.suggest_int("x", 1, 3), n_trials, sampler=sampler)
+
+    ranks.run(body, 1)
+    assert re.findall(r"(\d+) of (\d+) done", ranks.output) == [(str(done + 1), str(total)) for done in range(total)]

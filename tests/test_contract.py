@@ -184,4 +184,4 @@ def test_optunas_private_state(tmp_path):
         optuna_compat.mark_failed(study, optuna_compat.frozen(study, trial))
         (copied,) = optuna_compat.StudyCopy.of(study).open().trials
         assert (copied.user_attrs["user"], copied.system_attrs["system"], copied.state.name) == (1, 2, "FAIL")
-        assert optuna_compat.study_attrs(study)["study"] == 3 and optuna_compat.grid_is_taken(study)
+        assert optuna_compat.study_attrs(study)["study"] == 3 and optuna_compat.left_in_grid(study) == 0

@@ -231,7 +231,8 @@ def test_the_time_since_the_last_heartbeat_counts_only_against_a_frozen_rank(sil
 @pytest.mark.parametrize("op", [None, "a barrier"])
 def test_a_stopped_process_is_frozen_before_its_heartbeat_is_missed(op):
     waiting, stopped = Status(0, op="a barrier"), Status(1, op=op, process="stopped", beat=1)
-    assert diagnosis.stall(waiting, [stopped], patient=False).report.frozen == [1]
+    report = diagnosis.stall(waiting, [stopped], patient=False).report
+    assert report.frozen == [1] and "for 0 s" not in report.cause
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,9 @@ def stall(me: Status, others: Sequence[Status], patient: bool) -> Stall | None:
         waiting = name_ranks(
             each.rank for each in (me, *others) if each not in late and (each.op or each.foreign or each is me)
         )
+        duration = f" for {seconds:.0f} s" if seconds >= 1 else ""  # after ddp_timeout it may not have been watched
         cause = (
-            f"{sentence(worst.who)} has made no progress for {seconds:.0f} s in {worst.where}{_symptom(worst)}. "
+            f"{sentence(worst.who)} has made no progress{duration} in {worst.where}{_symptom(worst)}. "
             f"Waiting for it at {op}: {waiting}."
         )
         remedy = "Look at what the late rank is doing. If it is only slow, raise ddp_hang_timeout (0 turns it off)."

@@ -77,15 +77,15 @@ def set_study_attr(study: optuna.Study, key: str, value: Any) -> None:
     study._storage.set_study_system_attr(study._study_id, key, value)
 
 
-def grid_is_taken(study: optuna.Study) -> bool:
-    """Whether each point of a grid has been given out. Optuna would give a running or finished one out again."""
+def left_in_grid(study: optuna.Study) -> int | None:
+    """Count a grid's new points and the queued trials. Optuna would give a running or finished point out again."""
     sampler = study.sampler
     if not isinstance(sampler, optuna.samplers.GridSampler):
-        return False
+        return None
     trials = study.get_trials(deepcopy=False)
     attrs = [trial.system_attrs for trial in trials if "grid_id" in trial.system_attrs]
     taken = {each["grid_id"] for each in attrs if sampler._same_search_space(each["search_space"])}
-    return len(taken) >= len(sampler._all_grids) and not any(trial.state == TrialState.WAITING for trial in trials)
+    return max(0, len(sampler._all_grids) - len(taken)) + sum(trial.state == TrialState.WAITING for trial in trials)
 
 
 def grid_names(trials: Sequence[FrozenTrial]) -> list[str]:

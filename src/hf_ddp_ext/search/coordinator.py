@@ -72,7 +72,7 @@ class Coordinator:
         self._lock = threading.RLock()
         self.recovery = TrialRecovery(study, adopts=options.scheduler is not None)
         self.recovery.open(job.progress)
-        total = self.room()
+        total = min((each for each in (self.room(), compat.left_in_grid(study)) if each is not None), default=None)
         self._progress = Progress(total and total + len(self.recovery.adopted), options.timeout, as_lines)
         self.recovery.outlook = self._progress.outlook
         deadline = None if options.timeout is None else self._began + options.timeout
@@ -155,7 +155,7 @@ class Coordinator:
         if self._stopped or self.failure or self.preempted or out_of_time or self._started == options.n_trials:
             return False
         self.recovery.look_for_dead_jobs()
-        if self.room() == 0 or compat.grid_is_taken(self.study):
+        if self.room() == 0 or compat.left_in_grid(self.study) == 0:
             return False
         if self._sampler_ran_out and not self.study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
             return False
