@@ -54,14 +54,14 @@ def test_an_error_in_the_middle_of_a_sum_fails_only_its_trial(ranks):
     assert (ranks.folder / "fired").exists()
 
 
+def signal_self(number):
+    toys.fire()
+    os.kill(os.getpid(), number)
+
+
 def test_a_rank_that_is_killed_in_the_middle_of_a_sum_is_named(ranks):
     def body(rank):
-        def die():
-            if rank == 1:
-                toys.fire()
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        in_the_middle_of_a_sum(die)
+        in_the_middle_of_a_sum(lambda: rank == 1 and signal_self(signal.SIGKILL))
         toys.trainer().train()
 
     outcome = ranks.launch(body, 3)
@@ -71,12 +71,7 @@ def test_a_rank_that_is_killed_in_the_middle_of_a_sum_is_named(ranks):
 
 def test_ddp_timeout_ends_the_wait_for_a_rank_that_freezes_in_the_middle_of_a_sum(ranks):
     def body(rank):
-        def freeze():
-            if rank == 1:
-                toys.fire()
-                os.kill(os.getpid(), signal.SIGSTOP)
-
-        in_the_middle_of_a_sum(freeze)
+        in_the_middle_of_a_sum(lambda: rank == 1 and signal_self(signal.SIGSTOP))
         toys.trainer(ddp_hang_timeout=0, ddp_timeout=6).train()
 
     outcome = ranks.launch(body, 3, deadline=45)
