@@ -101,10 +101,8 @@ def departure(other: Status, me: Status) -> Report:
 def stall(me: Status, others: Sequence[Status], patient: bool) -> Stall | None:
     """Who keeps `me` waiting, and for how long. A `patient` wait is for work that may take any time."""
     op = me.op or me.foreign or me.phase
-    # A rank whose collective has just timed out may not have watched the heartbeats for long enough to miss any.
-    frozen = [other for other in others if other.silent > SILENT_AFTER_S or other.process == "stopped"]
-    beating = [other for other in others if other.silent <= SILENT_AFTER_S and other.process != "stopped"]
-    busy = [other for other in beating if not (other.op or other.foreign)]
+    frozen = [other for other in others if _is_frozen(other)]
+    busy = [other for other in others if not (_is_frozen(other) or other.op or other.foreign)]
     if late := frozen if frozen and patient else frozen + busy:
         # A rank that still beats may have made progress since its last heartbeat, so that time does not count.
         idle = {other.rank: other.quiet for other in busy}
@@ -155,6 +153,11 @@ def lost_store(me: Status, host: Status, seconds: float) -> Report:
         "test the network with `hf-ddp doctor`."
     )
     return Report.about(host, "network", cause, remedy)
+
+
+def _is_frozen(other: Status) -> bool:
+    # A rank whose collective has just timed out may not have watched the heartbeats for long enough to miss any.
+    return other.silent > SILENT_AFTER_S or other.process == "stopped"
 
 
 def _remedy_for_missed_call(cause: str) -> str:

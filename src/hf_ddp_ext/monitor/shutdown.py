@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import NoReturn, TypeVar
 
 from hf_ddp_ext.distributed import compat
-from hf_ddp_ext.distributed.store import Store, within
+from hf_ddp_ext.distributed.store import Store, pauses, within
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.local_peers import LocalPeers
 from hf_ddp_ext.monitor.report import Report, without_blocking
@@ -128,9 +128,4 @@ class Shutdown:
             time.sleep(_LAST_LOOK_S)  # the store may end with this process
 
     def _wait(self, done: Callable[[Store], object], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            if self._ask(done):
-                return True
-            time.sleep(0.02)
-        return False
+        return any(self._ask(done) for _ in pauses(0.02, seconds))
