@@ -110,6 +110,8 @@ def test_classes_from_before_and_after_take_the_fields_and_users_of_the_package_
     [
         (["missing.py"], {}, "There is no script at 'missing.py'"),
         (["-m", "no_such_package.train"], {}, "There is no module called"),
+        (["cfg.json", UNEDITED], {}, "'cfg.json' stands where the Python script should be"),
+        (["-m", UNEDITED], {}, "is a file, and not a module's name"),
         (["--nproc-per-node", "2"], {}, "Name a script"),
         (["--nproc-per-nod3", "2", UNEDITED], {}, "Did you mean '--nproc-per-node'"),
         (["--no-python", UNEDITED], {}, "leave out --no-python"),
@@ -121,6 +123,15 @@ def test_wrong_usage(caplog, monkeypatch, words, env, message):
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     assert cli.main(["run", *words]) == 2 and message in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("xml.etre.cElementTree", "'xml.etre'. Did you mean 'xml.etree'?"), ("json.tool.main", "'json.tool.main'.")],
+)
+def test_a_misspelt_module_gets_one_line(tmp_path, name, message):
+    command = Command([*HF_DDP, "run", "-m", name], tmp_path)
+    assert (command.wait(), command.output.strip()) == (1, f"There is no module called {message}")
 
 
 def test_one_process_on_each_host_starts_that_hosts_ranks(monkeypatch):

@@ -9,10 +9,13 @@ import runpy
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
 from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.log import nearest
+
+SETTINGS_FILES = (".json", ".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ class Script:
     def check(self) -> None:
         """Raise SetupError if it does not exist. Nothing is imported, so a module's package is all that is checked."""
         package = self.name.partition(".")[0]
+        if not self.is_module and self.name.lower().endswith(SETTINGS_FILES):
+            raise SetupError(
+                f"{self.name!r} stands where the Python script should be. Name the script first, and then its "
+                "arguments. A sweep file goes before the script: hf-ddp sweep SWEEP.yaml SCRIPT."
+            )
+        if self.is_module and self.name.endswith(".py") and os.path.isfile(self.name):
+            raise SetupError(f"{self.name!r} is a file, and not a module's name. Name it without -m.")
         if not self.is_module and not os.path.exists(self.name):
             raise SetupError(f"There is no script at {self.name!r}.")
         if self.is_module and not (
@@ -65,13 +75,25 @@ class Script:
         return main
 
     def _module(self) -> ModuleType:
-        spec = importlib.util.find_spec(self.name)
+        spec: ModuleSpec | None = _find(self.name)
         if spec and spec.submodule_search_locations is not None:
             spec = importlib.util.find_spec(f"{self.name}.__main__")
         if spec is None:
             raise SystemExit(f"There is no module called {self.name!r} that can be run.")
         sys.argv[0] = spec.origin or self.name
         return importlib.util.module_from_spec(spec)
+
+
+def _find(name: str) -> ModuleSpec:
+    """Import the module's packages one by one, and exit at the first name that does not exist."""
+    package, _, last = name.rpartition(".")
+    if package:
+        _find(package)
+    places = getattr(importlib.import_module(package), "__path__", []) if package else None
+    if places != [] and last and (spec := importlib.util.find_spec(name)):
+        return spec
+    known = [f"{package}.{each.name}" for each in pkgutil.iter_modules(places or [])]
+    raise SystemExit(f"There is no module called {name!r}.{nearest(name, known)}")
 
 
 @functools.cache
