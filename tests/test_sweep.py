@@ -80,13 +80,15 @@ def test_failed_trials_are_recorded_and_the_same_command_goes_on_after_a_kill(ra
     words = [*ARGS, "--save_steps=2", "--learning_rate=0.1"]
     (ranks.folder / "sweep.yaml").write_text(text)
     assert all(ranks.launch(lambda rank: cli.main(["sweep", "sweep.yaml", *words])).codes)
-    sweep(ranks, text, *words)
+    sweep(ranks, text, *words, "--ddp_hang_timeout=99")
     assert states(ranks) == "COMPLETE FAIL FAIL FAIL COMPLETE COMPLETE"
     first, raised, exited, _, resumed, _ = trials(ranks)
     assert "a planned fault" in raised.user_attrs["failure"] and "sys.exit(7)" in exited.user_attrs["failure"]
     assert resumed.params == {"fault": "kill"} and resumed.value == first.value
     assert result_in(folder(ranks, 3))["steps"] == [5, 6, 7, 8]
-    assert "another script, metric or fixed flags" in sweep(ranks, text, *words, "--seed=1") and len(trials(ranks)) == 6
+    assert "a change to --seed. Pass --study-name" in sweep(ranks, text, *words, "--seed=1", code=2)
+    output = sweep(ranks, text, *words, "--seed=1", flags=["--allow-changes"])
+    assert "may not be comparable" in output and len(trials(ranks)) == 6
 
 
 def test_sigterm_prints_the_best_so_far(ranks):
@@ -102,6 +104,15 @@ def test_three_false_starts_end_the_sweep_and_use_nothing_up(ranks):
     assert states(ranks) == "FAIL FAIL FAIL" and output.count("Traceback") == 1
     assert "not be comparable" not in sweep(ranks, text)
     assert [trial.params["learning_rate"] for trial in trials(ranks)[3:]] == [1e-4, 0.3, 1e-2, 1e-3]
+
+
+def test_a_list_may_be_corrected_after_false_starts_and_later_ones_do_not_hide_the_best(ranks):
+    text = "method: grid\nparameters: {fault: {values: [%s]}, width: {min: 1, max: 3}}"
+    assert "--study-name" not in sweep(ranks, text % "exit, raise", count=1, code=1)
+    sweep(ranks, text % "none, exit", flags=["--count=3"], count=1)
+    output = sweep(ranks, text % "none, exit", count=1, code=1)
+    assert states(ranks) == "COMPLETE COMPLETE COMPLETE FAIL FAIL FAIL"
+    assert " is the best" in output and "also pass --study-name" in output
 
 
 def test_count_limits_a_command_and_run_cap_and_target_limit_the_study(ranks):
@@ -172,6 +183,10 @@ def test_a_mistake_gets_one_early_error(ranks, text, words, message, ran):
     assert len(trials(ranks)) == ran if ran else not (ranks.folder / "out").exists()
 
 
+def test_a_lone_file_of_settings_is_named(ranks):
+    assert "only if it is the sole argument" in sweep(ranks, RATES, UNEDITED, "cfg.json", count=1, code=2)
+
+
 def test_a_study_with_other_choices_and_a_file_that_is_no_study_are_refused(ranks):
     sweep(ranks, RATES, flags=["--count=1"], count=1)
     assert "Pass --study-name" in sweep(ranks, RATES.replace("0.3", "0.4"), code=2)
@@ -228,6 +243,39 @@ def test_a_home_made_script_starts_afresh_in_each_trial(ranks):
     assert len({line[2] for line in seen}) == 1
     saved = [path.parent.relative_to(ranks.folder / "own") for path in ranks.folder.glob("own/**/*.safetensors")]
     assert len(saved) == 6 and Path("run-3/trainer-1") in saved
+
+
+PLAIN = """
+import argparse, logging, multiprocessing, os, toys, transformers
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--rate", type=float)
+parser.add_argument("--output_dir")
+options = parser.parse_args()
+multiprocessing.set_start_method("spawn")
+os.makedirs(folder := f"{options.output_dir}-plain")
+logging.basicConfig(filename=f"{folder}/log", format="%(message)s")
+args = transformers.TrainingArguments(**toys.DEFAULTS | {"learning_rate": options.rate, "output_dir": folder})
+trainer = transformers.Trainer(toys.Regressor(), args, train_dataset=toys.points(16), eval_dataset=toys.points(5))
+trainer.train()
+trainer.evaluate()
+trainer.save_model()
+if trainer.is_local_process_zero() and trainer.accelerator.is_local_main_process:
+    logging.warning(f"rank {os.environ['LOCAL_RANK']} had {options.rate}")
+"""
+
+
+def test_each_trial_of_each_group_is_like_a_job_of_its_own(ranks):
+    (ranks.folder / "train.py").write_text(PLAIN)
+    text = "method: grid\nmetric: {name: runtime}\nparameters: {rate: {values: [0.1, 0.2, 0.3, 0.4]}}"
+    output = sweep(ranks, text, "train.py", "--output_dir=out", flags=["--ranks-per-trial=1"])
+    logs = [Path(f"{folder(ranks, number)}-plain", "log").read_text().split() for number in range(4)]
+    assert [log[-1:] for log in logs] == [["0.1"], ["0.2"], ["0.3"], ["0.4"]] and {log[-3] for log in logs} == {
+        "0",
+        "1",
+    }
+    (named,) = [line.removeprefix("Its folder: ") for line in output.splitlines() if line.startswith("Its folder")]
+    assert Path(named, "model.safetensors").exists() and "with eval_runtime = " in output
 
 
 def test_a_script_that_parses_its_flags_only_once_is_refused(ranks):

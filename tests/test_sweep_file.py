@@ -193,6 +193,11 @@ def test_the_command_and_the_bands(file_of, monkeypatch):
     assert (file.hyperband.first_band, file.hyperband.eta, file.hyperband.end) == (3, 3, 27)
 
 
+@pytest.mark.parametrize("name", ["loss", "train/loss"])
+def test_the_training_loss_has_no_stand_in(file_of, name):
+    assert file_of(CLEAN.replace("eval/loss", name)).metric.spellings == ["loss"]
+
+
 EXAMPLE = str(PROJECT / "examples" / "run_summarization" / "sweep.yaml")
 
 

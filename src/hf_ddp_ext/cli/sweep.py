@@ -33,6 +33,7 @@ FLAGS are those of `hf-ddp run`, such as --nproc-per-node N, and:
   --scheduler halving  pause trials early, and train only the best to their end
   --storage PLACE      a journal file or a database URL (default: study.log in the script's --output_dir)
   --study-name NAME    default: the file's `name`, or else its file name without the ending
+  --allow-changes      go on with the study although the script's fixed flags have changed
 
 The same command goes on with the same study.
 """
@@ -49,6 +50,7 @@ def main(words: list[str]) -> int:
         own = {name: getattr(line.flags, name) for name in _OWN}
         if line.starts_ranks:
             passed_on = [f"--{name}={value}" for name, value in own.items() if value is not None]
+            passed_on += ["--allow-changes"] * line.flags.allow_changes
             return line.start_ranks([*passed_on, *["-m"] * line.flags.module, *line.rest])
         line.become_rank()
     except SetupError as error:
@@ -56,7 +58,7 @@ def main(words: list[str]) -> int:
         return 2
     from hf_ddp_ext.sweep.search import Flags, Sweep
 
-    return Sweep(script, file, Flags(**own)).run()
+    return Sweep(script, file, Flags(**own, allow_changes=line.flags.allow_changes)).run()
 
 
 def _add_flags(parser: ArgumentParser) -> None:
@@ -70,6 +72,7 @@ def _add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--ranks-per-trial", "--ranks_per_trial", type=positive)
     parser.add_argument("--scheduler", choices=["halving"])
     parser.add_argument("--count", type=positive)
+    parser.add_argument("--allow-changes", "--allow_changes", action="store_true")
 
 
 def _read(line: CommandLine) -> "tuple[Script, SweepFile]":

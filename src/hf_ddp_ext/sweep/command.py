@@ -5,10 +5,12 @@ import os
 import re
 import shlex
 import sys
+from argparse import Action, BooleanOptionalAction
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hf_ddp_ext.log import nearest
+from hf_ddp_ext.runner.compat import appends
 from hf_ddp_ext.runner.script import Script
 from hf_ddp_ext.sweep.document import Section, SweepFileError, Value
 
@@ -24,8 +26,8 @@ class Command:
     script: Script | None = None
     arguments: list[str] = field(default_factory=list)
     dashes: str = "--"
-    switches: set[str] = field(default_factory=set)
-    """The flags that take no value. One is passed if its value is true, and left out if it is false."""
+    actions: dict[str, Action] = field(default_factory=dict)
+    """What the script's parsers say of each flag. A script that does not use argparse leaves it empty."""
     all_booleans_are_switches: bool = False
 
     @classmethod
@@ -64,16 +66,33 @@ class Command:
 
     def flags(self, values: Mapping[str, Value]) -> list[str]:
         """Each value is joined to its flag, so that no value can be taken for another flag. None is left out."""
-        words: list[str] = []
-        for name, value in values.items():
-            flag = self.dashes + name
-            if isinstance(value, bool) and (self.all_booleans_are_switches or name in self.switches):
-                words += [flag] * value
-            elif isinstance(value, list) and self.dashes:
-                words += [flag, *map(as_text, value)]
-            elif value is not None:
-                words.append(f"{flag}={as_text(value)}")
-        return words
+        return [word for name, value in values.items() for word in self._words(self.dashes + name, value)]
+
+    def _words(self, flag: str, value: Value) -> list[str]:
+        action = self.actions.get(flag)
+        if isinstance(value, bool) and self.is_switch(flag):
+            return [flag] if value else self._opposites(flag)[:1]
+        if isinstance(value, list) and self.dashes:
+            if action is None or action.nargs not in (None, "?"):
+                return [flag, *map(as_text, value)]
+            if appends(action):
+                return [f"{flag}={as_text(part)}" for part in value]
+        return [] if value is None else [f"{flag}={as_text(value)}"]
+
+    def is_switch(self, flag: str) -> bool:
+        return self.all_booleans_are_switches or (flag in self.actions and self.actions[flag].nargs == 0)
+
+    def _opposites(self, flag: str) -> list[str]:
+        """Return the flags that undo a switch, such as --no-shuffle for --shuffle."""
+        action = self.actions.get(flag)
+        if isinstance(action, BooleanOptionalAction):
+            return [
+                other for other in action.option_strings if flag == f"--no-{other[2:]}" or other == f"--no-{flag[2:]}"
+            ]
+        if action is None or not isinstance(action.const, bool):
+            return []
+        undoing = (action.dest, 0, not action.const)
+        return [other for other, each in self.actions.items() if (each.dest, each.nargs, each.const) == undoing]
 
     def take_flag(self, flag: str) -> str | None:
         """Remove a flag from the fixed arguments, and return its last value."""

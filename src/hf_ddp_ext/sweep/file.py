@@ -28,8 +28,15 @@ class Metric:
     @property
     def spellings(self) -> list[str]:
         """Trainer's names for it, the likeliest first. W&B calls `eval_loss` `eval/loss`, and `loss` `train/loss`."""
+        if self.canonical_name == "loss":  # never train_loss, which is the mean of the whole training, or eval_loss
+            return ["loss"]
         joined = self.name.replace("/", "_", 1)
         return list(dict.fromkeys([self.name, self.name.removeprefix("train/"), joined, f"eval_{self.name}"]))
+
+    @property
+    def canonical_name(self) -> str:
+        """The same for W&B's spelling and Trainer's."""
+        return self.name.removeprefix("train/").replace("/", "_", 1)
 
     @property
     def is_from_training(self) -> bool:

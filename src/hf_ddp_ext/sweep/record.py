@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 from hf_ddp_ext.search import compat, recovery
 
 MOST_FALSE_STARTS = 3
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ATTRIBUTE = "hf_ddp_ext:sweep"
 
 
@@ -21,14 +21,16 @@ class Record:
 
     version: int = FORMAT_VERSION
     false_starts: list[int] = field(default_factory=list)
-    setup: str | None = None
-    """A digest of the script's name, the metric and the fixed flags with which the first score was made."""
+    setup: dict[str, str] = field(default_factory=dict)
+    """Digests of the script's name, the metric and each fixed flag of the latest command."""
 
     @classmethod
     def of(cls, study: optuna.Study) -> "Record":
         stored = compat.study_attrs(study).get(_ATTRIBUTE, {})
         if stored.get("version", FORMAT_VERSION) > FORMAT_VERSION:
             raise ValueError("It was written by a newer hf_ddp_ext. Upgrade to go on with it.")
+        if stored.get("version") == 1:  # its one digest of all flags cannot be compared with these
+            return cls(false_starts=stored["false_starts"])
         return cls(**stored)
 
     def save(self, study: optuna.Study) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -34,11 +35,13 @@ def run(script: Script, arguments: Sequence[str]) -> None:
         patcher.callback(os.chdir, os.getcwd())
         patcher.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         patcher.callback(_finish_wandb_run)
-        patcher.callback(logging.getLogger("__main__").handlers.clear)
+        for log in (logging.getLogger(), logging.getLogger("__main__")):
+            patcher.enter_context(_restoring_handlers(log))
         patcher.enter_context(_restoring_settings())
         patcher.enter_context(_forgetting_own_modules(script))
         patcher.enter_context(RandomState.preserved())  # so that an unseeded split of the data is the same each time
         patcher.set(argparse.ArgumentParser, "error", refuse)
+        multiprocessing.set_start_method(None, force=True)  # a process may otherwise choose only once
         try:
             script.run(arguments)
         except SystemExit as stop:
@@ -52,6 +55,19 @@ def _finish_wandb_run() -> None:
     """Trainer leaves that to the end of the process, so the next trial would log into the same run."""
     if active := getattr(sys.modules.get("wandb"), "run", None):
         active.finish()
+
+
+@contextmanager
+def _restoring_handlers(log: logging.Logger) -> Iterator[None]:
+    """`logging.basicConfig` does nothing once there is a handler, so all trials would log into one file."""
+    before, level = list(log.handlers), log.level
+    try:
+        yield
+    finally:
+        for handler in set(log.handlers) - set(before):
+            handler.close()
+        log.handlers[:] = before
+        log.setLevel(level)
 
 
 @contextmanager

@@ -1,21 +1,18 @@
 """A sweep, as each rank runs it: check the script, open the study, call `optimize`, and print the result."""
 
 import gc
-import hashlib
 import os
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import optuna
-from optuna.distributions import check_distribution_compatibility
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
 from hf_ddp_ext.distributed import compat, start
 from hf_ddp_ext.environments.placement import SetupError
-from hf_ddp_ext.log import logger, table
+from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.optimization import optimize
@@ -23,13 +20,12 @@ from hf_ddp_ext.runner import hooks
 from hf_ddp_ext.runner.script import Script
 from hf_ddp_ext.search import storage
 from hf_ddp_ext.search.active_trial import SearchRefused
-from hf_ddp_ext.search.describe import best_trials, printable
+from hf_ddp_ext.search.describe import best_trials
+from hf_ddp_ext.search.journal_file import journal
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.progress import quiet_optuna
-from hf_ddp_ext.search.recovery import record_of
-from hf_ddp_ext.sweep import probe, sampling
-from hf_ddp_ext.sweep.command import as_text, for_shell
-from hf_ddp_ext.sweep.file import SweepFile, is_constant
+from hf_ddp_ext.sweep import changes, probe, result, sampling
+from hf_ddp_ext.sweep.file import SweepFile
 from hf_ddp_ext.sweep.parameters import Choices
 from hf_ddp_ext.sweep.record import FirstFailures, Record
 
@@ -46,6 +42,7 @@ class Flags:
     ranks_per_trial: int | None
     scheduler: str | None
     count: int | None
+    allow_changes: bool
 
 
 class Sweep:
@@ -78,7 +75,7 @@ class Sweep:
             code = 2
             if self._study:
                 self._failures.forgive(self._study)
-                logger.error("The sweep has stopped. Correct the error above, and run the command again.")
+                logger.error(f"The error above has stopped the sweep. {self._how_to_retry(self._study)}")
         except (Preempted, KeyboardInterrupt):
             if self._study:
                 self._print_best(self._study)
@@ -159,12 +156,17 @@ class Sweep:
         try:
             with quiet_optuna():
                 study = storage.open_study(options, progress)
+                if changes.with_other_values(study, file) and changes.has_only_false_starts(study):
+                    logger.info("The file's values have changed and no trial has worked, so the study begins again.")
+                    holder = place if "://" in place else journal(Path(place))
+                    optuna.delete_study(study_name=study.study_name, storage=holder)
+                    study = storage.open_study(options, progress)
             forgiven = Record.of(study).false_starts
         except (ValueError, OSError, ImportError, SQLAlchemyError) as error:
             raise SetupError(
                 f"The study cannot be opened. {error} (The flags are --storage and --study-name.)"
             ) from None
-        self._check_earlier_trials(study)
+        changes.check(study, self._script, file, flags.allow_changes)
         self._study = study
         trials = study.get_trials(deepcopy=False)
         left = None if file.run_cap is None else file.run_cap + len(forgiven)
@@ -177,32 +179,6 @@ class Sweep:
         where = "its database" if "://" in place else place  # a URL may hold a password
         logger.info(f"{'Going on with' if trials else 'Starting'} the study {study.study_name!r} in {where}.")
         return {"n_trials": count, "max_trials": left}
-
-    def _check_earlier_trials(self, study: optuna.Study) -> None:
-        file, remedy = self._file, "Pass --study-name to begin a new study."
-        trials = study.get_trials(deepcopy=False)
-        for name, earlier in {name: each for trial in trials for name, each in trial.distributions.items()}.items():
-            try:
-                if name in file.searched:
-                    check_distribution_compatibility(earlier, sampling.distribution_of(file.searched[name]))
-            except ValueError:
-                raise SetupError(
-                    f"The study {study.study_name!r} has trials with another list or kind of values for {name!r}, "
-                    f"which Optuna cannot mix with these. {remedy}"
-                ) from None
-        constants = {name: each.at(0) for name, each in file.parameters.items() if is_constant(each)}
-        metric = file.metric.name.replace("/", "_")
-        # Only a digest is stored, because flags may hold access tokens.
-        fixed = repr([os.path.basename(self._script.name), file.command.arguments, sorted(constants.items()), metric])
-        digest = hashlib.sha256(fixed.encode(errors="replace")).hexdigest()[:16]
-        if any(trial.state == TrialState.COMPLETE for trial in trials):
-            if Record.of(study).setup not in (None, digest):
-                logger.warning(
-                    f"The study {study.study_name!r} was begun with another script, metric or fixed flags, so its "
-                    f"scores may not be comparable with this job's. {remedy}"
-                )
-        else:
-            replace(Record.of(study), setup=digest).save(study)
 
     def _stop_at_target(self, study: optuna.Study, trial: FrozenTrial) -> None:
         if (
@@ -219,33 +195,21 @@ class Sweep:
             failures.forgive(self._study)
             first = failures.trials[0].user_attrs
             logger.error(
-                f"{first.get('traceback') or first.get('failure')}\nThe sweep has stopped, because its first "
-                f"{len(failures.trials)} trial(s) all failed. The first one's error is above. Correct it and run the "
-                "command again: these trials do not count toward run_cap or the grid."
+                f"{first.get('traceback') or first.get('failure')}\nThe sweep has stopped, because this command's "
+                f"first {len(failures.trials)} trial(s) all failed. The first one's error is above. These trials do "
+                f"not count toward run_cap or the grid. {self._how_to_retry(self._study)}"
             )
-            return 1
         self._print_best(self._study)
-        return 0 if best else 1
+        return 0 if best and not failures.has_stopped else 1
+
+    @staticmethod
+    def _how_to_retry(study: optuna.Study) -> str:
+        also = (
+            "" if changes.has_only_false_starts(study) else " If you change a list of values, also pass --study-name."
+        )
+        return f"Correct the error, and run the command again.{also}"
 
     def _print_best(self, study: optuna.Study) -> None:
+        output = [f"{self._output_flag}={os.path.join(self._root, 'best')}"] if self._output_flag else []
         for best in best_trials(study):
-            encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows cannot take every character
-            print(self._describe(best).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-    def _describe(self, best: FrozenTrial) -> str:
-        file, job, record = self._file, self._job, record_of(best)
-        known = replace(
-            file, parameters={n: p for n, p in file.parameters.items() if is_constant(p) or n in best.params}
-        )
-        values = sampling.values_of(known, lambda name, _: best.params[name])
-        rows = [(name, printable(as_text(values[name]))) for name in known.searched]
-        on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(job.size)
-        words = ["hf-ddp", "run", *(["--nproc-per-node", str(job.size)] if job.size > 1 and on_one_host else [])]
-        words += [*self._script.words, *file.command.arguments, *file.command.flags(values)]
-        words += [f"{self._output_flag}={os.path.join(self._root, 'best')}"] if self._output_flag else []
-        lines = [f"Trial {best.number} is the best, with {file.metric.name} = {best.value:.6g}.", table(rows)]
-        for root in record.get("roots", ()):
-            folder = Path(root, record["folders"][0], "trainer-0")
-            lines.append(f"Its folder: {folder}" if folder.is_dir() else "")
-        ranks = "" if on_one_host or job.size == 1 else f", start this on {job.size} ranks as you started the sweep"
-        return "\n".join(filter(None, [*lines, f"To train with these values again{ranks}:", f"  {for_shell(words)}"]))
+            result.show(best, self._script, self._file, output, self._job.size)

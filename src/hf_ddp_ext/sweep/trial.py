@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from numbers import Real
 
 import optuna
+from accelerate import PartialState
 from optuna.trial import TrialState
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_ddp_ext.callback import PruningCallback
+from hf_ddp_ext.environments import network
 from hf_ddp_ext.log import nearest, say_once
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.runner import hooks
@@ -53,9 +55,7 @@ class Objective:
             hooks.after_trainer.append(equip)
             patcher.callback(hooks.after_trainer.remove, equip)
             patcher.enter_context(probe.watching_parsers(lambda parser, words, parse: parsers.append(parser)))
-            if "RANK" in os.environ:  # scripts read it to tell who saves
-                patcher.callback(os.environ.update, RANK=os.environ["RANK"])
-                os.environ["RANK"] = str(active.job.group.rank)
+            _pose_as_a_job(active, patcher)
             try:
                 rerun.run(self.script, words)
             except (ValueError, rerun.ScriptError) as error:
@@ -69,9 +69,29 @@ class Objective:
         return logged.score() if active.is_leader else math.nan
 
     def _refuse_left_over_flags(self, error: Exception) -> None:
-        for flag in (word.partition("=")[0] for word in self.findings.left_over if word.startswith("--")):
-            if re.search(rf"{re.escape(flag)}(?![\w-])", str(error)):
-                raise SearchRefused(probe.no_such_flag(self.script, flag, self.findings.flags)) from None
+        findings, command = self.findings, self.file.command
+        advice = probe.about_settings_file(self.script, command)
+        if advice and command.arguments[0] in findings.left_over and repr(command.arguments[0])[1:-1] in str(error):
+            raise SearchRefused(advice) from None
+        for flag in (word.partition("=")[0] for word in findings.left_over if word.startswith("--")):
+            if flag not in findings.flags and re.search(rf"{re.escape(flag)}(?![\w-])", str(error)):
+                raise SearchRefused(probe.no_such_flag(self.script, flag, findings.flags)) from None
+
+
+def _pose_as_a_job(active: ActiveTrial, patcher: Patcher) -> None:
+    """Collective: give the trial's group a first rank, and a first one on each host, since scripts let those save.
+
+    The local rank itself stays as it is, because it also chooses the device.
+    """
+    group = active.job.group
+    if "RANK" in os.environ:
+        patcher.callback(os.environ.update, RANK=os.environ["RANK"])
+        os.environ["RANK"] = str(group.rank)
+    if group.size < active.job.size:
+        hosts = group.all_gather_object("the hosts of the trial's ranks", network.network_stack())
+        is_first = hosts.index(hosts[group.rank]) == group.rank
+        patcher.set(Trainer, "is_local_process_zero", lambda trainer: is_first)
+        patcher.set(PartialState, "is_local_main_process", property(lambda state: is_first))
 
 
 class _Logged(TrainerCallback):
@@ -115,7 +135,7 @@ class _Logged(TrainerCallback):
             remedy = " Make it evaluate, for example with --eval_strategy epoch."
         else:
             remedy = ""
-        close = nearest(wanted.removeprefix("train/").replace("/", "_"), known)
+        close = nearest(self.metric.canonical_name, known)
         return f"The script {verb} the sweep's metric {wanted!r}.{close}{remedy} {found}"
 
 
@@ -124,7 +144,7 @@ class _Reporter(PruningCallback):
 
     def __init__(self, trial: optuna.trial.BaseTrial, logged: _Logged, is_needed: bool) -> None:
         super().__init__(trial, logged.metric.name)
-        self._names = logged.metric.spellings[: -1 if logged.metric.is_from_training else None]
+        self._names = logged.metric.spellings
         self._logged, self._is_needed = logged, is_needed
 
     def on_log(
