@@ -50,7 +50,8 @@ def draw(seed):
         settings |= {"group_by_length": True} if differential.IS_OLD else {"train_sampling_strategy": "group_by_length"}
     case = {"ranks": pick([1, 2, 2, 3]), "rows": chance.randint(19, 30), "data": data, "settings": settings}
     case |= {"noisy_collator": pick([False, True]), "patience": pick([1, 2, 9])}
-    return case | {"signal": pick([signal.SIGTERM, signal.SIGKILL]), "step": chance.randint(1, 8)}
+    case |= {"signal": pick([signal.SIGTERM, signal.SIGKILL]), "step": chance.randint(1, 8)}
+    return case | {"decays": pick([False, True])}
 
 
 def run(rank, case, folder, interrupts=False, resume=None):
@@ -69,12 +70,17 @@ def run(rank, case, folder, interrupts=False, resume=None):
             toys.fire()
             os.kill(os.getpid(), case["signal"])
 
+    def decay(state, control):
+        with torch.no_grad():
+            model.last.weight *= 0.9
+
     rows = [row | {"input_ids": [1] * (1 + row["row"] * 5 % 7)} for row in toys.points(case["rows"])]
     given = {"train": {"augmented": Augmented, "stream": Shuffling}.get(case["data"], list)(rows)}
     if case["data"] == "own loader":
         own = torch.utils.data.DataLoader(Augmented(rows[: 12 + 4 * rank]), 3, shuffle=True, collate_fn=collate)
         given["cls"] = toys.with_loader(own)
     callbacks = [transformers.EarlyStoppingCallback(case["patience"], 0.02), toys.at_step(case["step"], interrupt)]
+    callbacks += [toys.On(epoch_end=decay)] * case["decays"]
     settings = case["settings"] | {"load_best_model_at_end": True, "output_dir": folder, "remove_unused_columns": False}
     evaluation = [row | {"input_ids": [1]} for row in toys.points(9, 500)]
     model = toys.Regressor(spy=spy, dropout=0.2)

@@ -40,10 +40,10 @@ def test_stock_trainer_calls_the_hooked_methods_in_this_order(ranks):
     names = ["_hp_search_setup", "_inner_training_loop", "get_train_dataloader", "_get_train_sampler"]
     names += ["set_initial_training_values", "get_batch_samples", "_get_num_items_in_batch", "training_step"]
     names += ["_maybe_log_save_evaluate", "_evaluate", "evaluate", "evaluation_loop", "prediction_step", "log"]
-    names += ["_report_to_hp_search", "_determine_best_metric", "_save_checkpoint", "save_model"]
+    names += ["_report_to_hp_search", "_determine_best_metric", "_save_checkpoint", "save_model", "_save"]
     names += ["_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state", "_load_best_model"]
     assert {patch.target for patch in patches.PATCHES if patch.target.startswith("_")} == {
-        name for name in [*names, "_load_rng_state"] if name.startswith("_")
+        name for name in [*names, "_load_from_checkpoint", "_load_rng_state"] if name.startswith("_")
     }
 
     def body(rank):

@@ -6,6 +6,8 @@ import random
 import pytest
 
 from hf_ddp_ext.search.halving import RUNGS, Curve, Task, tasks, wave_size
+from hf_ddp_ext.search.time_plan import TimePlan
+from hf_ddp_ext.search.wave import Entry
 from hf_ddp_ext.trainer.rungs import place_rungs
 
 
@@ -56,6 +58,29 @@ def test_leaders_that_diverge_or_fail_give_their_places_to_others():
         row[3] = math.inf
     truth[3].pop()
     assert play(truth)[0][4:6] == [4, 4]
+
+
+def test_trials_that_tie_at_a_rung_all_go_on():
+    truth = [[1, *row[1:]] for row in steady(12)]
+    truth[5][1:] = [0, 0, 0]
+    assert play(truth)[0][5] == 4
+
+
+def test_leaders_that_stop_early_keep_their_places():
+    curves = [Curve(row[:1]) for row in steady(12)]
+    for curve in curves[:3]:
+        curve.complete(0)
+        curve.has_ended = True
+    for place in (7, 11):
+        curves[place].scores.append(99)
+    assert tasks(curves, groups=1) == []
+
+
+def test_when_time_is_short_the_next_best_replaces_leaders_that_diverged():
+    entries = [Entry(Curve(row[:1])) for row in steady(4)]
+    for entry in entries[:2]:
+        entry.curve = Curve([*entry.curve.scores, math.inf], has_ended=True)
+    assert TimePlan(deadline=0, groups=1).last_tasks(entries, has_result=False) == [Task(2)]
 
 
 def test_the_last_trials_share_the_free_groups():

@@ -43,6 +43,24 @@ def test_a_stop_holds_until_its_limits_change(ranks):
     assert ranks.agreed(body) == [(4, 1), (6, 2), (6, 2), (10, 4), (12, 5)]
 
 
+def test_a_run_that_is_resumed_at_an_epochs_last_step_has_the_events_and_the_patience_of_an_unbroken_one(ranks):
+    def body(rank, resume):
+        events = []
+
+        def listing(event):
+            return lambda state, _: events.append((event, state.global_step))
+
+        spy = toys.On(epoch_begin=listing("begin"), epoch_end=listing("end"))
+        settings = KEEPING_BEST | {"max_steps": 20, "metric_for_best_model": "loss", "eval_on_start": True}
+        stopper = transformers.EarlyStoppingCallback(4, early_stopping_threshold=10)
+        trainer(callbacks=[stopper, spy], train=points(16), **settings).train(resume)
+        return events
+
+    unbroken = ranks.agreed(lambda rank: body(rank, None))
+    assert unbroken[:2] == [("begin", 0), ("end", 2)]
+    assert ranks.agreed(lambda rank: body(rank, "out/checkpoint-2")) == unbroken[1:]
+
+
 @pytest.mark.parametrize("kind", ["indexed", "grouped", "stream"])
 @pytest.mark.parametrize(("count", "size"), [(3, 3), (1, 5), (4, 2)])
 def test_another_layout_uses_each_remaining_row_once(ranks, kind, count, size):

@@ -52,19 +52,27 @@ def paused_states(folder="."):
         LONG | {"eval_strategy": "no", "logging_strategy": "steps", "logging_steps": 5},
         LONG | toys.KEEPING_BEST | {"save_total_limit": 1, "save_only_model": True},
         {"max_steps": -1, "num_train_epochs": 3, "eval_strategy": "epoch", "gradient_accumulation_steps": 2},
+        {"max_steps": -1, "num_train_epochs": 8, "eval_steps": 5, "logging_strategy": "epoch", "eval_on_start": True},
     ],
-    ids=["steps", "silent", "best", "epochs"],
+    ids=["steps", "silent", "best", "epochs", "ends of epochs"],
 )
 def test_a_paused_trial_ends_as_an_undisturbed_one(ranks, changes):
     def search(**options):
-        ends, steps = {}, []
+        ends, steps, events = {}, [], {}
 
         def note(state, control):
             logged = [(each["step"], round(each["loss"], 5)) for each in state.log_history if "loss" in each]
-            ends[trainer.args.learning_rate] = (weights(trainer.model), logged, state.best_global_step)
+            rate = trainer.args.learning_rate
+            ends[rate] = (weights(trainer.model), logged, state.best_global_step, events.get(rate))
+
+        def listing(event):
+            return lambda state, _: events.setdefault(trainer.args.learning_rate, []).append((event, state.global_step))
 
         spy = On(
-            train_end=note, step_end=lambda state, _: steps.append((trainer.args.learning_rate, state.global_step))
+            train_end=note,
+            step_end=lambda state, _: steps.append((trainer.args.learning_rate, state.global_step)),
+            epoch_end=listing("epoch"),
+            **{"evaluate": listing("evaluation")} if changes.get("eval_on_start") else {},
         )
         trainer = searcher(lambda: Regressor(seed=None, dropout=0.3), callbacks=[spy], **changes)
         study = queued(pruner=optuna.pruners.NopPruner())
@@ -95,6 +103,52 @@ def test_a_pause_makes_no_evaluation_that_callbacks_could_see(ranks):
     logged, ends = ranks.agreed(body)
     assert min(ends) < LONG["max_steps"]
     assert logged == [step for step in ends if step == LONG["max_steps"]] != []
+
+
+def test_a_rung_needs_no_evaluation_of_the_users_to_get_a_callbacks_metric(ranks):
+    class Doubling(toys.TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            metrics["eval_double"] = 2 * metrics["eval_loss"]
+
+    def body(rank):
+        trainer = searcher(callbacks=[Doubling()], max_steps=-1, num_train_epochs=1, eval_strategy="epoch")
+        trainer.hyperparameter_search(
+            rate_space, lambda metrics: metrics["eval_double"], len(RATES), study=queued(), scheduler="halving"
+        )
+        return set(toys.states(trainer))
+
+    assert ranks.agreed(body) == {"COMPLETE", "PRUNED"}
+
+
+def test_a_metric_that_is_an_array_survives_a_pause(ranks):
+    def body(rank):
+        logs = []
+        spy = On(train_end=lambda state, _: logs.append(state.log_history[0]["eval_first"]))
+        trainer = searcher(
+            callbacks=[spy], options={"compute_metrics": lambda got: {"first": got.label_ids[:2]}}, **LONG
+        )
+        trainer.hyperparameter_search(
+            rate_space, lambda metrics: metrics["eval_loss"], 4, study=queued(), scheduler="halving"
+        )
+        return [list(map(float, each)) for each in logs]
+
+    logs = ranks.agreed(body, 1)
+    assert len(logs) > 4
+    assert all(each == close_to([row["labels"].item() for row in toys.points(2, 500)]) for each in logs)
+
+
+@pytest.mark.filterwarnings("ignore:BruteForceSampler")
+def test_a_brute_force_search_tries_each_point_once(ranks):
+    def space(trial):
+        rate = trial.suggest_categorical("learning_rate", RATES[:3])
+        return {"learning_rate": rate, "warmup_steps": trial.suggest_int("warmup_steps", 0, 1)}
+
+    def body(rank):
+        trainer, sampler = searcher(max_steps=8), optuna.samplers.BruteForceSampler()
+        trainer.hyperparameter_search(space, sampler=sampler, scheduler="halving", ranks_per_trial=1)
+        return sorted(tuple(trial.params.values()) for trial in study_of(trainer).trials)
+
+    assert ranks.agreed(body) == sorted((rate, warmup) for rate in RATES[:3] for warmup in (0, 1))
 
 
 def objective_for(log=None, before=None, dropout=0.0, **changes):
@@ -174,6 +228,22 @@ def test_a_search_that_is_killed_with_paused_trials_goes_on(ranks, how):
     resumed, unbroken = ranks.agreed(body), ranks.agreed(lambda rank: body(rank, storage="other.log"))
     assert resumed[:2] == unbroken[:2]
     assert resumed[2:] == (len(RATES) + 1, [0] * (len(RATES) - 1))
+
+
+def test_a_retry_whose_place_was_taken_by_a_queued_trial_joins_a_new_wave(ranks):
+    def body(rank, dies):
+        def before(rate):
+            return toys.at_step(2, lambda: dies and (toys.fire(), os.kill(os.getpid(), signal.SIGKILL)))
+
+        study = queued(RATES[:1], storage=journal(Path("study.log")))
+        if not dies:
+            study.enqueue_trial({"learning_rate": RATES[1]})
+        options = {"n_trials": 1 if dies else 2, "study": study, "scheduler": "halving"}
+        return scores(hf_ddp_ext.optimize(objective_for(before=before), **options))
+
+    ranks.launch(lambda rank: body(rank, True), 1)
+    assert toys.fired_at(ranks.folder)
+    assert set(ranks.agreed(lambda rank: body(rank, False), 1)) == set(RATES[:2])
 
 
 def test_paused_states_are_bounded_and_a_trial_without_one_is_trained_again(ranks):

@@ -60,7 +60,7 @@ def rows(count, start=0):
 def main():
     args, options = HfArgumentParser([Config, Options]).parse_args_into_dataclasses()
     folder = Path(args.output_dir)
-    if folder.is_dir() and os.listdir(folder) and not any(folder.glob("*-*")):
+    if folder.is_dir() and os.listdir(folder) and not any(folder.glob("checkpoint-*")):
         raise ValueError("The output directory already exists and is not empty.")  # as transformers 4's examples do
     if options.fault == "exit":
         sys.exit(7)

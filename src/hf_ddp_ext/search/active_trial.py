@@ -123,6 +123,13 @@ class ActiveTrial:
         paths = [Path(output_dir, name) for name in self.order.folders]
         return [str(path) for path in paths if not folders.is_foreign(path, self.order.token)]
 
+    def paused_folder(self, folder: str, rung: int) -> Path:
+        """Return where a training that saves in `folder` is paused. Scripts may insist that their own is empty."""
+        own = Path(folder).absolute()
+        runs = [Path(root, name).absolute() for root, name in self._folders.items()]
+        run = next((run for run in runs if own.is_relative_to(run)), own)
+        return run / folders.paused_name(rung) / own.relative_to(run)
+
     def report_again(self, up_to_step: int) -> None:
         """Give the pruner the values that an earlier try reported before the checkpoint that this one resumes."""
         for step, value in self.order.reported.items():

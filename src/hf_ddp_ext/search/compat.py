@@ -88,6 +88,16 @@ def left_in_grid(study: optuna.Study) -> int | None:
     return max(0, len(sampler._all_grids) - len(taken)) + sum(trial.state == TrialState.WAITING for trial in trials)
 
 
+def has_drawn_all(study: optuna.Study) -> bool:
+    """Tell whether a brute-force search has no new point left. Optuna would give a paused one out again."""
+    sampler = study.sampler
+    if not isinstance(sampler, optuna.samplers.BruteForceSampler) or study.get_trials(False, [TrialState.WAITING]):
+        return False
+    tree = optuna.samplers._brute_force._TreeNode()
+    sampler._populate_tree(tree, [trial for trial in study.get_trials(deepcopy=False) if trial.params], {})
+    return tree.count_unexpanded(exclude_running=True) == 0
+
+
 def grid_names(trials: Sequence[FrozenTrial]) -> list[str]:
     """Return the names in the grid that the latest sampled trial came from, or none if it came from no grid."""
     sampled = [trial for trial in trials if trial.params and "fixed_params" not in trial.system_attrs]

@@ -59,7 +59,7 @@ def release_if_empty(folder: Path) -> None:
 
 
 def paused_name(rung: int | str) -> str:
-    """Return the name of the folder, beside a trainer's checkpoints, that holds its state at a rung."""
+    """Return the name of the folder, inside a trial's own, that holds its state at a rung."""
     return f".paused-{rung}"
 
 

@@ -29,6 +29,11 @@ class Curve:
     is_incumbent: bool = False
     """It is the best trial of the earlier waves, and competes with the scores that it had."""
 
+    def complete(self, value: float) -> None:
+        """Add the final value. A trial that was stopped early keeps its last score at the rungs that it missed."""
+        if self.scores:
+            self.scores += [self.scores[-1]] * (RUNGS - len(self.scores)) + [value]
+
 
 class Task(NamedTuple):
     """The trial at this place in the wave must train to its next rung, on so many groups."""
@@ -95,8 +100,10 @@ def _lacks(curve: Curve, rung: int) -> bool:
 
 
 def _promote(curves: Sequence[Curve], places: Sequence[int], rung: int, width: int) -> list[int]:
-    """Return the best `width` trials, and a few others that would show it if the rung ranks badly."""
+    """Return the best `width` trials with all that tie, and a few that would show it if the rung ranks badly."""
     ranked = ranking(curves, rung, places)
+    while width < len(ranked) and curves[ranked[width]].scores[rung] == curves[ranked[width - 1]].scores[rung]:
+        width += 1
     best, rest = ranked[:width], ranked[width:]
     if not rest:
         return best

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 import optuna
+from optuna.samplers import BruteForceSampler, GridSampler, QMCSampler, RandomSampler
 from optuna.trial import TrialState
 
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.search import compat, folders, halving, wave
-from hf_ddp_ext.search.halving import RUNGS, Curve, Task
+from hf_ddp_ext.search.halving import Curve, Task
 from hf_ddp_ext.search.messages import PausedState, RungReached, Verdict, Wait
 from hf_ddp_ext.search.recovery import TrialRecovery, record_of
 from hf_ddp_ext.search.served_trial import ServedTrial
@@ -22,7 +23,7 @@ SMALL_STATES_BYTES = 1 << 30
 MOST_KEPT_AT_A_RUNG = 12
 """Otherwise only this many of the leading trials at each rung keep theirs, or two for each group if that is more."""
 _DRAWING_S = 0.5
-_BLIND_SAMPLERS = (optuna.samplers.RandomSampler, optuna.samplers.GridSampler, optuna.samplers.QMCSampler)
+_BLIND_SAMPLERS = (RandomSampler, GridSampler, QMCSampler, BruteForceSampler)
 
 
 class Host(Protocol):
@@ -59,7 +60,7 @@ class Scheduler:
         """Return a trial that this group must now run, with others if it says so. None ends the search."""
         self._idle.add(group)
         while current := self._wave or self._open_wave():
-            if not (current.is_full or (self._host.may_draw() and self._plan.has_room_for(current.drawn + 1))):
+            if not (current.is_full or self._may_draw(current.drawn + 1)):
                 current.close()
             entries = current.entries
             due = [(entries[task.place], task.groups) for task in self._tasks(current)]
@@ -78,6 +79,10 @@ class Scheduler:
         self._wake()
         return None
 
+    def _may_draw(self, trials: int) -> bool:
+        """Tell whether a wave may grow to this many trials."""
+        return self._host.may_draw() and self._plan.has_room_for(trials) and not compat.has_drawn_all(self._study)
+
     def _tasks(self, current: Wave) -> list[Task]:
         entries = current.entries
         due = halving.tasks(current.curves, self._groups if self._can_widen else 1)
@@ -90,13 +95,14 @@ class Scheduler:
     def _open_wave(self) -> Wave | None:
         study, adopted = self._study, self._host.recovery.adopted
         queued = study.get_trials(deepcopy=False, states=[TrialState.WAITING])
-        may_draw = self._host.may_draw() and self._plan.has_room_for(1)
+        may_draw = self._may_draw(1)
         if begun := wave.unfinished([*adopted, *queued * may_draw]):
             self._wave = Wave(study, begun[1], begun[0])
             for trial in [trial for trial in adopted if wave.facts_of(trial)["wave"] == self._wave.name]:
                 adopted.remove(trial)
                 self._wave.add(self._host.serve(compat.reopen(study, trial)), trial)
-        elif may_draw:
+        # A trial that was queued later may have taken a retry's place in its wave. The retry then joins a new one.
+        if may_draw and not (self._wave and self._wave.has_work):
             learns = not isinstance(study.sampler, _BLIND_SAMPLERS)
             self._wave = Wave(
                 study, halving.wave_size(self._host.room(), self._total, len(queued), self._groups, learns)
@@ -183,8 +189,8 @@ class Scheduler:
         """The study has been told how the trial ended. Only a complete one has a value."""
         _, entry = self._stop(number)
         self._pausing.pop(number, None)
-        if value is not None and len(entry.curve.scores) == RUNGS:
-            entry.curve.scores.append(wave.sign_of(self._study) * value)
+        if value is not None:
+            entry.curve.complete(wave.sign_of(self._study) * value)
         if value is not None and not entry.curve.scores:
             say_once(
                 f"Trial {number} finished without reaching a rung, so the scheduler could not pause it. It needs a "

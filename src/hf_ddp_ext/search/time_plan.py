@@ -60,8 +60,10 @@ class TimePlan:
 def _leaders(entries: Sequence[Entry]) -> list[int]:
     """Return the unfinished trials that are among the first two at the last rung that they reached, best first."""
     curves, standings = [entry.curve for entry in entries], []
+    # A trial that has failed or diverged gives its place to the next best.
+    sound = [place for place, curve in enumerate(curves) if not curve.has_ended or len(curve.scores) > RUNGS]
     for rung in range(RUNGS):
-        for rank, place in enumerate(halving.ranking(curves, rung)[:2]):
+        for rank, place in enumerate(halving.ranking(curves, rung, sound)[:2]):
             if len(curves[place].scores) == rung + 1 and not curves[place].has_ended:
                 standings.append((rank, -rung, place))
     return [place for *_, place in sorted(standings)]

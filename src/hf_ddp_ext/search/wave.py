@@ -13,7 +13,6 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from hf_ddp_ext.search import halving
 from hf_ddp_ext.search.halving import Curve
 from hf_ddp_ext.search.recovery import record_of
 from hf_ddp_ext.search.served_trial import ServedTrial
@@ -41,9 +40,9 @@ class Entry:
         self.number, self.kept = trial.number, facts.get("kept")
         self.seconds_spent, self.seconds_left = facts.get("seconds_spent", 0.0), facts.get("seconds_left", 0.0)
         scores = [math.inf if score is None else score for score in facts.get("scores", ())]
-        if trial.state == TrialState.COMPLETE and trial.value is not None and len(scores) == halving.RUNGS:
-            scores.append(sign * trial.value)
         self.curve = Curve(scores, trial.state.is_finished() or math.inf in scores)
+        if trial.state == TrialState.COMPLETE and trial.value is not None:
+            self.curve.complete(sign * trial.value)
 
 
 def facts_of(trial: FrozenTrial) -> dict[str, Any]:
@@ -67,7 +66,7 @@ class Wave:
         for trial in study.get_trials(deepcopy=False):
             facts = facts_of(trial)
             if facts.get("wave") != self.name:
-                if trial.state == TrialState.COMPLETE and len(facts.get("scores", ())) == halving.RUNGS:
+                if trial.state == TrialState.COMPLETE and facts.get("scores"):
                     earlier.append(trial)
             elif trial.state == TrialState.WAITING:
                 self._queued_again.add(facts["place"])
@@ -95,6 +94,10 @@ class Wave:
     @property
     def is_full(self) -> bool:
         return self.drawn == len(self._places)
+
+    @property
+    def has_work(self) -> bool:
+        return not self.is_full or any(entry.served for entry in self._places.values())
 
     def close(self) -> None:
         """Do without the trials that have not been drawn."""

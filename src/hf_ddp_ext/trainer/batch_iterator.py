@@ -112,6 +112,10 @@ class BatchIterator:
         return float(self.epoch + min(1.0, self._steps_done * self._accumulation / length))
 
     def begin_epoch(self) -> None:
+        if self._resume and self._resume[0].epoch_is_over:  # it must end before callbacks hear of the next one
+            self.data.replay_earlier_epochs(self._resume[0])
+            self._resume[1](True)
+            self._resume = None
         if self._resume is None:
             self.epoch, self._steps_done, self._rows_done = self.epoch + 1, 0, 0
             self._epoch_steps = self.steps_per_epoch

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.trainer import checkpoints
+from hf_ddp_ext.trainer import checkpoints, weights
 from hf_ddp_ext.trainer.strategies import Strategy
 
 
@@ -12,8 +12,8 @@ def load(strategy: Strategy, stock_load: Callable[[], None]) -> bool:
     checkpoint = strategy.trainer.state.best_model_checkpoint
     if checkpoints.step_of(checkpoint) is None:
         return False
-    stock_load()
-    strategy.load_named_adapters(checkpoint)
+    weights.load(strategy.trainer, checkpoint, stock_load)
+    weights.load_named_adapters(strategy.trainer.model, checkpoint)
     return True
 
 

@@ -6,6 +6,8 @@ import json
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
+from hf_ddp_ext.patching import Patcher
+
 Counters = list[tuple[str, dict[str, object]]]
 
 
@@ -25,6 +27,12 @@ def restore(trainer: Trainer, saved: Counters) -> None:
             left.remove(match)
             for name, value in match[1].items():
                 setattr(callback, name, value)
+
+
+def hide(trainer: Trainer, patcher: Patcher) -> None:
+    """Keep all events from these callbacks until `patcher` closes."""
+    handler = trainer.callback_handler
+    patcher.set(handler, "callbacks", [each for each in handler.callbacks if not isinstance(each, ExportableState)])
 
 
 def limits(trainer: Trainer) -> str:

@@ -13,7 +13,7 @@ from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.log import name_ranks
 from hf_ddp_ext.monitor.report import RankFailure, is_disk_full
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import patches
+from hf_ddp_ext.trainer import models, patches, weights
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.resume_state import ResumeState
 from hf_ddp_ext.trainer.strategies import Strategy
@@ -85,6 +85,8 @@ class CheckpointWriter:
             resume_state.save(self._staging, self._group.rank)
             if self._group.rank == 0:
                 self._claim()
+            if self._trainer.args.should_save and not self._strategy.is_sharded:
+                weights.save_beside_adapters(self._trainer.model, self._staging)
             patches.apply(patches.Scope.CHECKPOINT, self, self._strategy, patcher)
             write()
         self._note_best()
@@ -114,12 +116,22 @@ class CheckpointWriter:
         if self.write(original, *args, **kwargs):
             self._group.barrier("the writing of a checkpoint")
 
+    def write_weights(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        trainer = self._trainer
+        is_plain = not (hasattr(trainer.model, "save_pretrained") or models.overrides(trainer, "_save", "save_model"))
+        if is_plain and trainer.args.should_save and getattr(trainer.args, "save_safetensors", True):
+            kwargs["state_dict"] = weights.storable(trainer.model)
+        original(*args, **kwargs)
+
     def commit(self, original: Callable[[str], None], json_path: str) -> None:
         self._note_best()
         if Path(json_path).parent != self.final:
             original(json_path)
         elif self._owns_folder or self._claim():
-            original(str(self._staging / _STATE_FILE))
+            with Patcher() as patcher:  # a pause or a SIGTERM must not fail on a metric that is an array
+                history = json.dumps(self._trainer.state.log_history, default=_as_json)
+                patcher.set(self._trainer.state, "log_history", json.loads(history))
+                original(str(self._staging / _STATE_FILE))
             _rename(self._staging, self.final)
 
     def _claim(self) -> bool:
@@ -133,6 +145,10 @@ class CheckpointWriter:
         state = self._trainer.state
         if state.best_global_step == state.global_step and self._trainer.args.save_strategy != "no":
             state.best_model_checkpoint = os.path.join(self._run_dir, self.final.name)
+
+
+def _as_json(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _rename(staging: Path, final: Path) -> None:

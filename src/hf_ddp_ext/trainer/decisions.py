@@ -9,7 +9,7 @@ from hf_ddp_ext.log import logger, say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import notes, patches
+from hf_ddp_ext.trainer import callback_state, notes, patches
 from hf_ddp_ext.trainer.evaluation import Metrics, share_metrics
 from hf_ddp_ext.trainer.random_state import RandomState
 from hf_ddp_ext.trainer.rungs import Rungs
@@ -29,6 +29,8 @@ class Decisions:
         """What was asked for, but is left to the resumed job because this one is being preempted."""
         self.saved_step: int | None = None
         self.saves, self.epoch_has_ended = 0, False
+        self.is_resumed = False
+        """The run goes on from a checkpoint that this package wrote."""
         self.buffer_source: int | None = None
         """The rank whose buffers all ranks take, after a step has run."""
         self.rungs: Rungs | None = None
@@ -76,8 +78,8 @@ class Decisions:
             if self.saves != saves:
                 self.agree()
             if self.rungs and not self._preempted:
-                is_saved = self.saved_step == trainer.state.global_step and not trainer.args.save_only_model
-                self.rungs.after_acting(tr_loss, is_saved)
+                is_saved = self.saves != saves and not trainer.args.save_only_model
+                self.rungs.after_acting(tr_loss, is_saved, self.epoch_has_ended)
         except Preempted:  # raised on all ranks, by an evaluation that was cut short
             self._put_off()
         finally:
@@ -99,11 +101,17 @@ class Decisions:
 
     def evaluate(self, original: Callable[..., Metrics], *args: object, **kwargs: object) -> Metrics:
         trainer, job = self._trainer, self._job
+        # This is eval_on_start, which an unbroken run would not do here. It must not use up any patience.
+        is_extra = self.is_resumed and bool(kwargs.get("skip_scheduler"))
+        if is_extra and job.in_trial:
+            return {}
         before, evaluations = RandomState.capture(), notes.of(trainer).evaluations
         loaders_before = dict(notes.of(trainer).eval_loaders)
         try:
             with Patcher() as patcher:
                 patches.apply(patches.Scope.SCHEDULED, self, self._strategy, patcher)
+                if is_extra:
+                    callback_state.hide(trainer, patcher)
                 metrics = original(*args, **kwargs)
         except Preempted:
             before.restore()  # the resumed job evaluates again, and must draw the same numbers

@@ -68,6 +68,7 @@ PATCHES = (
     Patch(Scope.TRIAL, "_determine_best_metric", "keep_best", _ALL, "A score must belong to weights that exist."),
     Patch(Scope.TRIAL, "callback_handler.call_event", "on_event", _ALL, "Names the run, and scores it before its end."),
 
+    Patch(Scope.TRAIN, "_load_from_checkpoint", "load_weights", _PLAIN, "Stock loses some trained weights."),
     Patch(Scope.TRAIN, "_inner_training_loop", "loop", _ALL, "All ranks must start again together when out of memory."),
     Patch(Scope.LOOP, "callback_handler.call_event", "on_event", _ALL, "Tracks the position, epochs and stops."),
     Patch(Scope.DECISIONS, "_maybe_log_save_evaluate", "after_step", _ALL, "Ranks must agree on what to do next."),
@@ -86,6 +87,7 @@ PATCHES = (
     Patch(Scope.STEPS, "training_step", "training_step", _MANAGED, "Weights each batch by its share of the step."),
 
     Patch(Scope.CHECKPOINT, "save_model", "write_and_wait", _MANAGED, "Writes into the hidden folder."),
+    Patch(Scope.CHECKPOINT, "_save", "write_weights", _PLAIN, "Stock cannot save a plain module's tied weights."),
     Patch(Scope.CHECKPOINT, "_save_optimizer_and_scheduler", "write", _MANAGED, "Writes into the hidden folder."),
     Patch(Scope.CHECKPOINT, "_save_scaler", "write", _MANAGED, "Writes into the hidden folder."),
     Patch(Scope.CHECKPOINT, "_save_rng_state", "write_and_wait", _MANAGED, "Writes into the hidden folder."),

@@ -8,11 +8,10 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import torch
-from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer
+from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search import folders
 from hf_ddp_ext.search.active_trial import ActiveTrial, Paused
 from hf_ddp_ext.search.halving import FRACTIONS, RUNGS
 from hf_ddp_ext.search.messages import RungReached
@@ -67,7 +66,8 @@ class Rungs:
 
     def begin(self, strategy: Strategy, batches: BatchIterator, trial: object, ignore_keys: list[str] | None) -> None:
         """Collective, when Trainer has planned its steps and loaded any checkpoint."""
-        trainer = self._trainer = strategy.trainer
+        trainer, self._batches = strategy.trainer, batches
+        self._trainer = trainer
         args, state, self._trial, self._ignore_keys = trainer.args, trainer.state, trial, ignore_keys
         self._can_widen = batches.data.can_deal_again() and not strategy.is_sharded
         interval = {"steps": state.eval_steps, "epoch": batches.steps_per_epoch}.get(args.eval_strategy) or 0
@@ -78,7 +78,7 @@ class Rungs:
         # Moving a rung to an evaluation saves nothing if that one could be skipped.
         anchors, warmup = range(0) if self._may_skip else self._evaluations, args.get_warmup_steps(state.max_steps)
         # A callback may add the metric that is scored, and would not be called for an evaluation of ours.
-        self._steps = place_rungs(state.max_steps, warmup, anchors, _callbacks_may_add_metrics(trainer))
+        self._steps = place_rungs(state.max_steps, warmup, anchors, bool(_callbacks_that_may_add_metrics(trainer)))
         self._first_step, self._training_seconds, self._clock = state.global_step, 0.0, time.monotonic()
         self.may_cut_batches = by_length.is_known_to_be_safe(strategy)
         # An evaluation draws a random number, so leaving one out changes the dropout masks, as cutting batches does.
@@ -122,10 +122,11 @@ class Rungs:
         if self._may_skip and not (self.is_due or trainer.control.should_training_stop):
             trainer.control.should_evaluate = False
 
-    def after_acting(self, tr_loss: torch.Tensor, has_checkpoint: bool) -> None:
+    def after_acting(self, tr_loss: torch.Tensor, has_checkpoint: bool, epoch_has_ended: bool) -> None:
         """Collective. At a rung, raise `Paused` on all ranks unless the scheduler lets the trial go on."""
         step = self._trainer.state.global_step
-        if self.is_due and not self._trainer.control.should_training_stop:
+        awaits_epoch_end = self._batches.epoch_is_over and not epoch_has_ended  # Trainer calls again after that event
+        if self.is_due and not (awaits_epoch_end or self._trainer.control.should_training_stop):
             score = self._offered[1] if self._offered and self._offered[0] == step else None
             is_coming = self._steps[self._next] in self._evaluations and step != self._first_step
             if score is None and not is_coming:
@@ -139,7 +140,7 @@ class Rungs:
         self._clock = time.monotonic()
 
     def _evaluate_silently(self) -> float | None:
-        """No callback, log or random generator learns of it, so the training goes on as it would have without."""
+        """No log or random generator learns of it, and callbacks only if the score needs a metric that they add."""
         trainer = self._trainer
         with Patcher() as patcher, RandomState.preserved(trainer.args.device):
             patcher.set(trainer.callback_handler, "call_event", lambda *args, **kwargs: trainer.control)
@@ -147,11 +148,25 @@ class Rungs:
             if not models.evaluation_runs_user_code(trainer):
                 patcher.wrap(trainer, "prediction_step", self._predict)
             metrics = trainer.evaluate(ignore_keys=self._ignore_keys)
-        score = self._active.ask_once("the score at a rung", lambda: self._score(metrics))
+        adders = _callbacks_that_may_add_metrics(trainer)
+        score = self._score_once(metrics, *[KeyError] * bool(adders))
+        if score is None and adders:
+            with Patcher() as patcher, RandomState.preserved(trainer.args.device):
+                patcher.set(trainer.callback_handler, "callbacks", adders)
+                trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
+            score = self._score_once(metrics)
         if score is not None:
             self._active.metrics = dict(metrics)
             self._active.report_and_prune(score, self._comparable_step(trainer.state.global_step))
         return score
+
+    def _score_once(self, metrics: Metrics, *lacking: type[Exception]) -> float | None:
+        def score() -> float | None:
+            with suppress(*lacking):
+                return self._score(metrics)
+            return None
+
+        return self._active.ask_once("the score at a rung", score)
 
     def _predict(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         with self.first_token_only():
@@ -178,7 +193,7 @@ class Rungs:
     # The paused state.
 
     def _folder(self, rung: int) -> Path:
-        return Path(internals.run_dir(self._trainer, self._trial), folders.paused_name(rung))
+        return self._active.paused_folder(internals.run_dir(self._trainer, self._trial), rung)
 
     def _save(self, tr_loss: torch.Tensor, has_checkpoint: bool) -> None:
         """Write an ordinary checkpoint into a hidden folder, and the sums from which Trainer logs its loss."""
@@ -210,9 +225,9 @@ def _nothing_needs_evaluations(trainer: Trainer) -> bool:
     return is_passive and trainer.args.metric_for_best_model is None and not trainer.args.load_best_model_at_end
 
 
-def _callbacks_may_add_metrics(trainer: Trainer) -> bool:
-    modules = [getattr(each, "on_evaluate", _state_bytes).__module__ for each in trainer.callback_handler.callbacks]
-    return any(not module.startswith(("transformers.", "hf_ddp_ext.")) for module in modules)
+def _callbacks_that_may_add_metrics(trainer: Trainer) -> list[TrainerCallback]:
+    listeners = [each for each in trainer.callback_handler.callbacks if hasattr(each, "on_evaluate")]
+    return [each for each in listeners if not each.on_evaluate.__module__.startswith(("transformers.", "hf_ddp_ext."))]
 
 
 def _state_bytes(trainer: Trainer) -> int:

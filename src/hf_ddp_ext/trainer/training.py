@@ -26,6 +26,7 @@ from hf_ddp_ext.trainer import (
     patches,
     settings,
     trial_trainers,
+    weights,
 )
 from hf_ddp_ext.trainer.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.compat import contract, loaders
@@ -79,6 +80,9 @@ class Training:
                 error = carrier.args[0]
         raise error
 
+    def load_weights(self, original: Callable[..., None], checkpoint: str, *args: object, **kwargs: object) -> None:
+        weights.load(self.strategy.trainer, checkpoint, lambda: original(checkpoint, *args, **kwargs))
+
     def loop(self, original: Callable[..., TrainOutput], *args: object, **kwargs: object) -> TrainOutput:
         trainer, job = self.strategy.trainer, self.job
         may_restart = trainer.args.auto_find_batch_size and self.strategy.manages_batches
@@ -122,6 +126,7 @@ class TrainingLoop:
         self._saved: ResumeState | None = None
         self._epochs: int | None = None
         self._is_restored = self._is_finished = self._stop_holds = self._loaded_best = False
+        self._stops_at_once = self._has_ended_last_epoch = False
         patches.apply(Scope.LOOP, self, self._strategy, patcher)
         patches.apply(Scope.DECISIONS, self._decisions, self._strategy, patcher)
         patches.apply(Scope.SET_UP, self, self._strategy, self._until_begin)
@@ -214,6 +219,7 @@ class TrainingLoop:
         trainer = self._trainer
         self._until_begin.close()
         if self._saved:
+            self._decisions.is_resumed = True
             notes.of(trainer).eval_loaders |= self._saved.eval_loaders
             notes.of(trainer).eval_loaders_to_resume = set(self._saved.eval_loaders)
         if self._saved and not trainer.args.restore_callback_states_from_checkpoint:
@@ -242,8 +248,8 @@ class TrainingLoop:
     def next_batches(self, original: object, iterator: object, num_batches: int, device: object) -> tuple[object, None]:
         assert self._batches is not None and self._step is not None
         self._job.position.mark("data loading")
-        was_restored, plan = self._is_restored, self._batches.next_step()
-        if plan is None or (self._is_restored != was_restored and self._trainer.control.should_training_stop):
+        plan = self._batches.next_step()
+        if plan is None or self._stops_at_once:
             self._trainer.control.should_epoch_stop = True
             return [], None
         self._decisions.buffer_source = plan.first_busy
@@ -269,6 +275,8 @@ class TrainingLoop:
             return control
         position, phase = self._job.position, self._job.position.phase
         self._before_event(event, state)
+        if self._has_ended_last_epoch and event in ("on_epoch_begin", "on_epoch_end"):
+            return control  # Trainer has opened an epoch that an unbroken run would not have
         step = state.global_step + (event == "on_step_begin") if event in _STEP_EVENTS else None
         position.mark(f"callbacks ({event})", step)
         counters = None if control.should_training_stop else callback_state.counters(self._trainer)
@@ -353,15 +361,19 @@ class TrainingLoop:
     def _restore(self, epoch_is_over: bool) -> None:
         """Put back the random state, and do what the interrupted job had not yet done."""
         trainer, saved, checkpoint = self._trainer, self._saved, self._training.checkpoint
+        has_acted = False
         if not self._is_restored and checkpoint:
-            self._is_restored = True
+            self._is_restored = has_acted = True
             self._load_random_state(checkpoint)
             self._act_on(saved.pending if saved else [])
         if epoch_is_over and saved and not saved.epoch_has_ended:
-            saved.epoch_has_ended = self._decisions.epoch_has_ended = True
-            due = {"should_evaluate": trainer.args.eval_strategy, "should_save": trainer.args.save_strategy}
-            self._act_on([flag for flag, strategy in due.items() if strategy == "epoch"])
-            self._decisions.epoch_has_ended = False
+            saved.epoch_has_ended = True
+            trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+            trainer.control.should_log = False  # no checkpoint holds the losses that would be logged
+            internals.log_save_evaluate(trainer, self._training.trial, self._training.ignore_keys)
+            self._decisions.epoch_has_ended, has_acted = False, True
+        self._stops_at_once |= has_acted and trainer.control.should_training_stop
+        self._has_ended_last_epoch = self._stops_at_once and epoch_is_over
 
     def _act_on(self, flags: list[str]) -> None:
         for flag in flags:

@@ -16,7 +16,6 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import active_trial
 from hf_ddp_ext.search.active_trial import ActiveTrial
-from hf_ddp_ext.search.folders import paused_name
 from hf_ddp_ext.trainer import checkpoints, strategies
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.rungs import Rungs
@@ -30,7 +29,7 @@ class TrialTrainers:
     trained: set[str] = field(default_factory=set)
     """The folders in which a trainer has trained."""
     reserved: str | None = None
-    """The folder that `reserve` gave out. A trainer that is set to save inside it stays there."""
+    """The folder that `reserve` gave out. A trainer that is set to save inside it or beside it stays there."""
     roots: dict[str, str] = field(default_factory=dict)
     """For each folder given out, the `output_dir` that the user had set."""
     current: "weakref.ref[Trainer] | None" = None
@@ -89,7 +88,8 @@ def enter(trainer: Trainer, anew: bool = False) -> None:
         return
     if anew or trainer not in trainers.folders:
         args, root = trainer.args, root_of(trainer.args)
-        if trainers.reserved and not anew and Path(args.output_dir).absolute().is_relative_to(trainers.reserved):
+        own = Path(args.output_dir).absolute()
+        if trainers.reserved and not anew and Path(trainers.reserved).parent in own.parents:
             trainers.folders[trainer] = args.output_dir
             root = trainers.roots[args.output_dir] = trainers.roots[trainers.reserved]
         else:
@@ -153,7 +153,7 @@ def earlier_checkpoint(active: ActiveTrial, folders: list[str]) -> str | None:
         return has_optimizer and checkpoints.stamp(checkpoint) not in active.order.strangers
 
     leg = active.order.leg
-    paused = [os.path.join(folder, paused_name(leg.kept)) for folder in folders] if leg and leg.kept is not None else []
+    paused = [str(active.paused_folder(folder, leg.kept)) for folder in folders] if leg and leg.kept is not None else []
     checkpoint, _ = checkpoints.latest(active.job.group, folders + paused, is_usable)
     if checkpoint and active.is_leader and not (leg and leg.rung):
         logger.info(f"Trial {active.trial.number} goes on from {checkpoint}.")

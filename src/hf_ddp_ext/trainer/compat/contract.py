@@ -50,7 +50,7 @@ _NEEDS: dict[str, list[tuple[type, str, str]]] = {
         (Trainer, "_get_output_dir", "trial"),
         *(
             (Trainer, writer, "output_dir")
-            for writer in ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+            for writer in ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
         ),
     ],
     "hyperparameter search": [

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ from transformers import Trainer
 
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.trainer import weights
 from hf_ddp_ext.trainer.compat import state as internals
 
 
@@ -120,18 +120,9 @@ class Strategy:
         internals.adopt_model(self.trainer, build())
         if checkpoint is not None:
             if self.group.rank == source:
-                internals.load_weights(self.trainer, checkpoint)
-                self.load_named_adapters(checkpoint)
+                weights.load(self.trainer, checkpoint, lambda: internals.load_weights(self.trainer, checkpoint))
+                weights.load_named_adapters(self.trainer.model, checkpoint)
             self.broadcast_weights(source)
-
-    def load_named_adapters(self, checkpoint: str) -> None:
-        """PEFT saves an adapter that is not called "default" in a subfolder, where Trainer does not look for it."""
-        model = self.trainer.model
-        for name in getattr(model, "peft_config", ()):
-            if Path(checkpoint, name, "adapter_config.json").is_file():
-                from peft import load_peft_weights, set_peft_model_state_dict
-
-                set_peft_model_state_dict(model, load_peft_weights(str(Path(checkpoint, name)), "cpu"), name)
 
     def broadcast_weights(self, source: int) -> None:
         model = self.trainer.model

@@ -1,0 +1,83 @@
+"""The weights of a model that is not sharded: a checkpoint gives back all that were trained.
+
+Trainer's own saving and loading run as they are. This module adds what they would lose.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import Trainer
+
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.trainer import models
+from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.compat import weight_names
+
+FORMAT_VERSION = 1
+_FILE = "hf_ddp_ext_weights.pt"
+
+
+def storable(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return a plain module's state as safetensors needs it: contiguous, and with tied weights apart."""
+    state, seen = model.state_dict(), set()
+    for name, tensor in state.items():
+        place = tensor.untyped_storage().data_ptr()
+        state[name] = tensor.clone(memory_format=torch.contiguous_format) if place in seen else tensor.contiguous()
+        seen.add(place)
+    return state
+
+
+def save_beside_adapters(model: nn.Module, folder: Path) -> None:
+    """Save what has been trained but would not come back from an adapter's file, such as a head that was unfrozen."""
+    configs = getattr(model, "peft_config", None)
+    if not isinstance(configs, Mapping):
+        return
+    # Prompt learning saves the prompts, but not the encoder that makes them.
+    reloaded = (
+        set() if _has_inner_adapters(model) else {n for n, each in configs.items() if not each.is_prompt_learning}
+    )
+    trained = [(name, each) for name, each in model.named_parameters() if each.requires_grad]
+    norms = [(name, module) for name, module in model.named_modules() if internals.is_batch_norm(module)]
+    trained += [pair for name, module in norms for pair in module.named_buffers(name)]
+    if tensors := {name: each.detach() for name, each in trained if reloaded.isdisjoint(name.split("."))}:
+        torch.save({"version": FORMAT_VERSION, "tensors": tensors}, folder / _FILE)
+
+
+def load(trainer: Trainer, checkpoint: str, stock_load: Callable[[], None]) -> None:
+    """Surround Trainer's loading of a checkpoint into its model."""
+    model, beside = trainer.model, Path(checkpoint, _FILE)
+
+    def load_state_dict(
+        original: Callable[..., object], saved: Mapping[str, torch.Tensor], *args: bool, **kw: bool
+    ) -> object:
+        return original(weight_names.as_in_model(model, saved), *args, **kw)
+
+    is_users = models.overrides(trainer, "_load_from_checkpoint", "_load_best_model")
+    if is_users or not (_has_inner_adapters(model) and beside.is_file()):  # stock would fail to find its weights
+        with Patcher() as patcher:
+            patcher.wrap(model, "load_state_dict", load_state_dict)
+            stock_load()
+    if beside.is_file():
+        saved = torch.load(beside, map_location="cpu", weights_only=True)
+        if saved["version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"{beside} has format {saved['version']}, and this release reads up to {FORMAT_VERSION}. Upgrade "
+                "hf_ddp_ext."
+            )
+        model.load_state_dict(saved["tensors"], strict=False)
+
+
+def load_named_adapters(model: nn.Module, checkpoint: str) -> None:
+    """PEFT saves an adapter that is not called "default" in a subfolder, where Trainer looks only when it resumes."""
+    for name in getattr(model, "peft_config", ()):
+        if Path(checkpoint, name, "adapter_config.json").is_file():
+            from peft import load_peft_weights, set_peft_model_state_dict
+
+            set_peft_model_state_dict(model, load_peft_weights(str(Path(checkpoint, name)), "cpu"), name)
+
+
+def _has_inner_adapters(model: nn.Module) -> bool:
+    """Tell whether adapters were added by transformers' `add_adapter`, without PEFT's wrapper around the model."""
+    return hasattr(model, "peft_config") and not hasattr(model, "get_base_model") and hasattr(model, "add_adapter")
