@@ -159,7 +159,7 @@ def test_trainers_private_state(ranks):
             [toys.LR / 2] * 2
         )
         stock.control.should_save = True
-        internals.log_save_evaluate(stock, None, None)
+        internals.log_save_evaluate(stock, None, None, torch.zeros(()))
         drawn, saved = torch.rand(1), toys.weights(stock.model)
         internals.release_model(stock)
         assert stock.model is stock.optimizer is None

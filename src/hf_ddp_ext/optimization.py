@@ -1,6 +1,7 @@
 """`optimize`: an Optuna search over any function, on all ranks of a job."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import optuna
@@ -42,7 +43,8 @@ def optimize(
     job = jobs.current()
     if not job.is_configured and job.size > 1:
         job.configure(None, compat.default_timeout())
-    with job.call("optimize()"):
+    # An objective may end as a script does, with trainer.end() or destroy_process_group().
+    with job.call("optimize()"), compat.keeping_default_group() if job.size > 1 else nullcontext():
         search = Search(job, Options.parse("optimize()", job.size, options))
         study = search.run(lambda active: objective(active.trial))  # type: ignore[arg-type]
         search.raise_if_unfinished()

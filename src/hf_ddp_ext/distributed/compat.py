@@ -158,10 +158,11 @@ def keeping_default_group() -> Iterator[None]:
             destroy(group)
 
     with Patcher() as patcher:
-        _set_aside.update(init=init, destroy=destroy)
-        patcher.callback(_set_aside.clear)
-        patcher.set(dist, "init_process_group", init_unless_started)
-        patcher.set(dist, "destroy_process_group", destroy_unless_default)
+        if not _set_aside:
+            _set_aside.update(init=init, destroy=destroy)
+            patcher.callback(_set_aside.clear)
+            patcher.set(dist, "init_process_group", init_unless_started)
+            patcher.set(dist, "destroy_process_group", destroy_unless_default)
         yield
 
 

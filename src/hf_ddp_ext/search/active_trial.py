@@ -110,7 +110,10 @@ class ActiveTrial:
             name, root = "", Path(output_dir)
             if self.is_leader:
                 recorded = str(root.resolve()) if records_root else None
-                earlier = [*self._folders.values(), *self.order.folders]
+                wanted, earlier = next(iter(self._folders.values()), wanted), self.order.folders
+                if records_root:  # the names may be those of another output_dir, so only a marker proves anything
+                    earlier = [each for each in earlier if folders.is_free_or_own(root / each, self.order.token)]
+                    earlier.sort(key=lambda each: not (root / each / folders.MARKER).is_file())
                 name = folders.claim(
                     root, wanted, self.order.token, earlier, lambda n: self.trial.claim_folder(n, recorded)
                 )

@@ -40,9 +40,22 @@ def position(choices: Sequence[object], value: object) -> int | None:
     return min(equal, key=lambda index: type(choices[index]) is not type(value), default=None)
 
 
-def are_copies(first: Sequence[object], second: Sequence[object]) -> bool:
-    """Tell whether two lists may be the same one, pickled twice. Copies of most objects do not compare equal."""
-    return len(first) == len(second) and all(
-        type(one) is type(other) and (type(one).__eq__ is object.__eq__ or one == other)
-        for one, other in zip(first, second, strict=True)
-    )
+def places(first: Sequence[object], second: Sequence[object]) -> list[int] | None:
+    """Return where each of `first` is in `second`, if they hold the same choices. A set's order differs by process."""
+    if len(first) != len(second):
+        return None
+    free, found = list(range(len(second))), []
+    for one in first:
+        place = next((index for index in free if _may_be_copy(one, second[index])), None)
+        if place is None:
+            return None
+        free.remove(place)
+        found.append(place)
+    return found
+
+
+def _may_be_copy(one: object, other: object) -> bool:
+    """Tell whether two objects may be the same one, pickled twice. Copies of most objects do not compare equal."""
+    if type(one) is not type(other) or getattr(one, "__qualname__", None) != getattr(other, "__qualname__", None):
+        return False
+    return type(one).__eq__ is object.__eq__ or one == other

@@ -45,6 +45,12 @@ def set_attrs(study: optuna.Study, trial: AnyTrial, user: Mapping[str, object], 
         study._storage.set_trial_system_attr(trial._trial_id, key, value)
 
 
+def correct_report(trial: optuna.Trial, value: float, step: int) -> None:
+    """Replace a reported value, which `Trial.report` would not."""
+    trial.study._storage.set_trial_intermediate_value(trial._trial_id, step, value)
+    trial._cached_frozen_trial.intermediate_values[step] = value
+
+
 def frozen(study: optuna.Study, trial: AnyTrial) -> FrozenTrial:
     return study._storage.get_trial(trial._trial_id)
 

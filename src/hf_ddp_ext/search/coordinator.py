@@ -30,7 +30,7 @@ from hf_ddp_ext.search.messages import (
     StudyCall,
     Wait,
 )
-from hf_ddp_ext.search.options import Options
+from hf_ddp_ext.search.options import Options, directions_of
 from hf_ddp_ext.search.progress import Progress
 from hf_ddp_ext.search.recovery import TrialRecovery, record_of
 from hf_ddp_ext.search.scheduler import Scheduler
@@ -176,7 +176,7 @@ class Coordinator:
         order = Order(
             trial.number,
             f"{record['job']}-{self._orders}",
-            [direction.name.lower() for direction in self.study.directions],
+            directions_of(self.study),
             record["token"],
             **{key: record[key] for key in ("folders", "strangers", "reported") if key in record},
             scales_steps=self.recovery.scales_steps,
@@ -237,7 +237,9 @@ class Coordinator:
             state, values = TrialState.COMPLETE, outcome.values
             if outcome.best_checkpoint:
                 self.recovery.note(trial, best=list(outcome.best_checkpoint))
-        metrics = {"metrics": _for_json(served.metrics)} if served.metrics else {}
+        metrics = (
+            {"metrics": _for_json(served.metrics)} if served.metrics and "metrics" not in served.users_attrs else {}
+        )
         compat.set_attrs(self.study, trial, metrics | attrs, {})
         was_stopped = self._stopped
         ended = self.study.tell(trial, values, state)  # type: ignore[arg-type]

@@ -21,6 +21,10 @@ def is_foreign(folder: Path, token: str | None) -> bool:
     return False
 
 
+def is_free_or_own(folder: Path, token: str) -> bool:
+    return not is_foreign(folder, token) if (folder / MARKER).is_file() else not any(folder.glob("checkpoint-*"))
+
+
 def claim(root: Path, wanted: str, token: str, earlier: Iterable[str], record: Callable[[str], bool]) -> str:
     """Return the folder of an earlier try, or else the first of `wanted`, `wanted-2`, ... that is free."""
     for name in earlier:

@@ -18,7 +18,7 @@ class Options:
     """What `optimize` and `hyperparameter_search` have in common. `docs/reference.md` describes each."""
 
     n_trials: int | None = None
-    direction: str | Sequence[str] = "minimize"
+    direction: str | Sequence[str] | None = None
     storage: Any = None
     sampler: optuna.samplers.BaseSampler | None = None
     pruner: optuna.pruners.BasePruner | None = None
@@ -55,6 +55,12 @@ class Options:
             raise ValueError(f"ranks_per_trial={size!r} does not divide the job's {ranks} ranks. Use one of: {listed}.")
         return options
 
+    @property
+    def wanted_directions(self) -> list[str]:
+        given = self.directions or self.direction or "minimize"
+        listed = given if isinstance(given, list | tuple) else [given]
+        return [str(getattr(each, "name", each)).lower() for each in listed]
+
     def _check_limits(self) -> None:
         if self.n_jobs != 1:
             raise ValueError(
@@ -80,8 +86,7 @@ class Options:
             raise ValueError(f"scheduler must be 'halving' or None, not {self.scheduler!r}.")
         if self.pruner is not None and not isinstance(self.pruner, optuna.pruners.NopPruner):
             raise ValueError("scheduler='halving' decides by itself which trials to prune. Leave out pruner.")
-        directions = self.study.directions if self.study else self.directions or self.direction
-        if isinstance(directions, list | tuple) and len(directions) > 1:
+        if len(self.study.directions if self.study else self.wanted_directions) > 1:
             raise ValueError("scheduler='halving' ranks trials by one objective. Give one direction, or leave it out.")
 
     def _check_objects(self) -> None:
@@ -103,3 +108,12 @@ class Options:
             raise TypeError(f"callbacks takes a list of functions of (study, trial), not {self.callbacks!r}.")
         if self.study is not None and (given := [name for name in _FOR_A_NEW_STUDY if getattr(self, name)]):
             raise ValueError(f"study= is ready made, so {', '.join(given)} cannot apply. Pass them to create_study.")
+        if self.study is not None and self.direction and self.wanted_directions != directions_of(self.study):
+            raise ValueError(
+                f"direction={self.direction!r}, but the study passed as study= has {directions_of(self.study)}. Pass "
+                "the direction to create_study."
+            )
+
+
+def directions_of(study: optuna.Study) -> list[str]:
+    return [each.name.lower() for each in study.directions]

@@ -152,7 +152,8 @@ class Search:
             own = group.members
             if order.wide:
                 self._regroup(order.key, order.wide, order.wide)
-            self._active = ActiveTrial(job, self._options, SharedTrial(order.number, client), order, stale)
+            trial = SharedTrial(order.number, client, group.rank == 0)
+            self._active = ActiveTrial(job, self._options, trial, order, stale)
             outcome = self._active.run(objective)
             if order.wide:
                 job.wait_if_draining()

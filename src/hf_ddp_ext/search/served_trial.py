@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import optuna
 
+from hf_ddp_ext.log import say_once
 from hf_ddp_ext.search import choices, compat
 from hf_ddp_ext.search.messages import TrialCall
 from hf_ddp_ext.search.recovery import TrialRecovery, record_of
@@ -18,8 +19,11 @@ class ServedTrial:
         """It has come so far that it is unlikely to ask for more values."""
         self.metrics: Mapping[str, object] | None = None
         """Those of its last evaluation, once it has paused or ended."""
-        self._chosen: dict[str, int] = {}
-        self._reported = set(compat.frozen(trial.study, trial).intermediate_values)
+        self.users_attrs: dict[str, bool] = {}
+        """The attributes that the objective has set, and for each whether the group's rank 0 did."""
+        self._chosen: dict[str, tuple[list[object], int]] = {}
+        earlier = compat.frozen(trial.study, trial).intermediate_values
+        self._reported = {step: (value, True) for step, value in earlier.items()}
         self._verdicts: dict[tuple[int | None, int], bool] = {}
 
     def answer(self, call: TrialCall) -> object:
@@ -30,7 +34,7 @@ class ServedTrial:
     def choose(self, name: str, given: list[object]) -> int:
         """Answer with a position, so that each rank gets its own object."""
         if name not in self._chosen:
-            if not choices.are_copies(self._known_choices.get(name, []), given):
+            if choices.places(self._known_choices.get(name, []), given) is None:
                 self._known_choices[name] = given
             offered: Sequence[object] = self._known_choices[name]
             if compat.stores_json(self.trial.study):
@@ -42,15 +46,37 @@ class ServedTrial:
                     raise
                 raise ValueError(
                     f"The choices of {name!r} differ from those of earlier trials in this study, which Optuna does "
-                    "not allow. Give the new choices a new name, or start a new study."
+                    "not allow. Give the new choices a new name, or start a new study. Sort those that come from a set."
                 ) from error
-            self._chosen[name] = choices.position(offered, value) or 0
-        return self._chosen[name]
+            self._chosen[name] = (self._known_choices[name], choices.position(offered, value) or 0)
+        first, index = self._chosen[name]
+        if places := choices.places(first, given):
+            return places[index]
+        if len(given) == len(first) and not isinstance(first[index], str | int | float):
+            return index  # copies of an object may well compare unequal
+        if (place := choices.position(given, first[index])) is None:
+            raise ValueError(f"The choices of {name!r} differ within one trial: {first} and {given}. Make them equal.")
+        return place
 
-    def report(self, value: float, step: int) -> None:
+    def report(self, value: float, step: int, is_leader: bool = True) -> None:
         if step not in self._reported:
             self.trial.report(value, step)
-            self._reported.add(step)
+            self._reported[step] = (value, is_leader)
+            return
+        known, is_leaders = self._reported[step]
+        if is_leader != is_leaders and str(value) != str(known):
+            say_once(
+                "Ranks report different values for one step. The study keeps rank 0's, but the pruner may have judged "
+                "another's. Report the same value on all ranks, or call report and should_prune on rank 0 alone."
+            )
+        if is_leader and not is_leaders:
+            compat.correct_report(self.trial, value, step)
+            self._reported[step] = (value, True)
+
+    def set_user_attr(self, key: str, value: object, is_leader: bool) -> None:
+        if is_leader or not self.users_attrs.get(key):
+            self.trial.set_user_attr(key, value)
+            self.users_attrs[key] = is_leader
 
     def should_prune(self, step: int | None, nth: int) -> bool:
         if (step, nth) not in self._verdicts:

@@ -13,8 +13,8 @@ from hf_ddp_ext.search.rpc import Client
 class SharedTrial(optuna.trial.BaseTrial):
     """No call is collective, so any may be made on some ranks only. The same question gets the same answer."""
 
-    def __init__(self, number: int, client: Client) -> None:
-        self._number, self._client = number, client
+    def __init__(self, number: int, client: Client, is_leader: bool) -> None:
+        self._number, self._client, self._is_leader = number, client, is_leader
         self._last_report: int | None = None
         self._asked_since = 0
         self.study = SharedStudy(client)
@@ -47,8 +47,8 @@ class SharedTrial(optuna.trial.BaseTrial):
         return self.suggest_float(name, low, high, step=q)
 
     def report(self, value: float, step: int) -> None:
-        """The first rank to report a step gives its value."""
-        self._ask("report", float(value), int(step))
+        """If ranks report different values for a step, the study keeps that of the group's rank 0."""
+        self._ask("report", float(value), int(step), is_leader=self._is_leader)
         self._last_report, self._asked_since = int(step), 0
 
     def should_prune(self) -> bool:
@@ -70,7 +70,7 @@ class SharedTrial(optuna.trial.BaseTrial):
         return int(self._ask("step_unit", steps_per_epoch))
 
     def set_user_attr(self, key: str, value: object) -> None:
-        self._ask("set_user_attr", key, value)
+        self._ask("set_user_attr", key, value, self._is_leader)
 
     def set_system_attr(self, key: str, value: object) -> None:
         self._ask("set_system_attr", key, value)

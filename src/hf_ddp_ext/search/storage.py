@@ -11,7 +11,7 @@ import optuna
 from hf_ddp_ext.monitor.report import is_disk_full
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.journal_file import journal
-from hf_ddp_ext.search.options import Options
+from hf_ddp_ext.search.options import Options, directions_of
 
 DEFAULT_STUDY_NAME = "search"
 
@@ -20,8 +20,7 @@ def open_study(options: Options, progress: Callable[[], None] = lambda: None) ->
     name, storage = options.study_name, options.storage
     if name is None and (_is_path(storage) or (options.load_if_exists and storage is not None)):
         name = DEFAULT_STUDY_NAME  # a random name could never be found again
-    directions = options.directions or (options.direction if isinstance(options.direction, list | tuple) else None)
-    wanted = [str(getattr(each, "name", each)).lower() for each in directions or [options.direction or "minimize"]]
+    wanted = options.wanted_directions
     try:
         study = optuna.create_study(
             storage=journal(Path(storage), progress) if _is_path(storage) else storage,
@@ -36,7 +35,7 @@ def open_study(options: Options, progress: Callable[[], None] = lambda: None) ->
             f"The storage already has a study called {name!r}. Pass load_if_exists=True to go on with it, or another "
             "study_name or storage to start a new one."
         ) from None
-    if (stored := [each.name.lower() for each in study.directions]) != wanted:
+    if (stored := directions_of(study)) != wanted:
         raise ValueError(
             f"The stored study {study.study_name!r} has the direction {stored}, but this search asks for {wanted}. "
             "Pass the same direction, or another study_name."

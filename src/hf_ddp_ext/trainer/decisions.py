@@ -10,6 +10,7 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import callback_state, notes, patches
+from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.evaluation import Metrics, share_metrics
 from hf_ddp_ext.trainer.random_state import RandomState
 from hf_ddp_ext.trainer.rungs import Rungs
@@ -34,8 +35,32 @@ class Decisions:
         self.buffer_source: int | None = None
         """The rank whose buffers all ranks take, after a step has run."""
         self.rungs: Rungs | None = None
+        self.unlogged: torch.Tensor | None = None
+        """The sum of the losses since the last log. A resumed trial starts with that of its checkpoint."""
         self._held: set[str] = set()
-        self._preempted = self._is_logging = False
+        self._preempted = self._is_logging = self._carries_losses = False
+
+    def losses(self) -> tuple[float, int, float]:
+        """Collective: return the sums from which Trainer logs its loss, and works out the final training loss."""
+        own = 0.0 if self.unlogged is None else self.unlogged.item()
+        unlogged = self._job.group.all_gather_object("the training loss", own)
+        return *internals.logged_loss(self._trainer), sum(unlogged) / len(unlogged)
+
+    def restore_losses(self, logged: float, step: int, unlogged: float) -> None:
+        internals.set_logged_loss(self._trainer, logged, step)
+        self.unlogged, self._carries_losses = torch.tensor(unlogged, device=self._trainer.args.device), True
+
+    def count_unlogged_losses(self) -> None:
+        """A run that has no step left must still end with its whole training loss."""
+        if self._carries_losses and self.unlogged is not None:
+            logged, step = internals.logged_loss(self._trainer)
+            internals.set_logged_loss(self._trainer, logged + self.unlogged.item(), step)
+
+    def act(self, trial: object, ignore_keys: list[str] | None) -> None:
+        """Collective, before a resumed run's first step: do what the control's flags ask for."""
+        self._trainer.control.should_log &= self._carries_losses  # only a trial's checkpoint has the losses to log
+        loss = torch.zeros((), device=self._trainer.args.device) if self.unlogged is None else self.unlogged
+        internals.log_save_evaluate(self._trainer, trial, ignore_keys, loss)
 
     def hold_stops(self, control: TrainerControl) -> None:
         """Keep Trainer from leaving in the middle of a step. The request is put to all ranks when the step ends."""
@@ -69,6 +94,10 @@ class Decisions:
     def after_step(self, original: Callable[..., None], tr_loss: torch.Tensor, *args: object, **kwargs: object) -> None:
         """Surround Trainer's logging, evaluating and saving, each of which calls callbacks that may ask for more."""
         trainer, group = self._trainer, self._job.group
+        if self._carries_losses and self.unlogged is not None and self.unlogged is not tr_loss:
+            tr_loss += self.unlogged
+            self._carries_losses = False
+        self.unlogged = tr_loss
         self.agree()
         self._is_logging, saves = trainer.control.should_log, self.saves
         try:
@@ -79,7 +108,7 @@ class Decisions:
                 self.agree()
             if self.rungs and not self._preempted:
                 is_saved = self.saves != saves and not trainer.args.save_only_model
-                self.rungs.after_acting(tr_loss, is_saved, self.epoch_has_ended)
+                self.rungs.after_acting(is_saved, self.epoch_has_ended)
         except Preempted:  # raised on all ranks, by an evaluation that was cut short
             self._put_off()
         finally:

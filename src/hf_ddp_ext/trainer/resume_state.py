@@ -69,6 +69,8 @@ class ResumeState:
     """The name and the counters of each callback that exports its state."""
     limits: str | None = None
     """A digest of the limits and the callbacks' arguments. A pending stop holds only while they are the same."""
+    losses: tuple[float, int, float] | None = None
+    """In a trial: the sum of the logged losses, the step of the last log, and the sum of the losses since."""
 
     def save(self, folder: Path, rank: int) -> None:
         values = {"version": FORMAT_VERSION, **vars(self)}

@@ -1,11 +1,9 @@
 """A training under the scheduler: where its rungs are, its score at each, and the state that it saves to pause."""
 
-import json
 import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
 
 import torch
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
@@ -22,8 +20,6 @@ from hf_ddp_ext.trainer.evaluation import Metrics
 from hf_ddp_ext.trainer.random_state import RandomState
 from hf_ddp_ext.trainer.strategies import Strategy
 
-FORMAT_VERSION = 1
-_LOSSES_FILE = "losses.json"
 _SNAP_RATIO = 1.5
 _FP16_PATIENCE = 8  # a forward pass may overflow now and then, and the loss scaler skips that step
 _PASSIVE_CALLBACKS = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
@@ -58,11 +54,11 @@ class Rungs:
     ) -> None:
         assert active.order.leg is not None
         self._active, self._score, self._comparable_step = active, score, comparable_step
-        self._next, self._kept = active.order.leg.rung, active.order.leg.kept
+        self._next = active.order.leg.rung
         self._may_skip = may_skip
         self._offered: tuple[int, float] | None = None
         self._losses: list[torch.Tensor] = []
-        self._bad_steps, self._unlogged_loss = 0, 0.0
+        self._bad_steps = 0
 
     def begin(self, strategy: Strategy, batches: BatchIterator, trial: object, ignore_keys: list[str] | None) -> None:
         """Collective, when Trainer has planned its steps and loaded any checkpoint."""
@@ -83,8 +79,6 @@ class Rungs:
         self.may_cut_batches = by_length.is_known_to_be_safe(strategy)
         # An evaluation draws a random number, so leaving one out changes the dropout masks, as cutting batches does.
         self._may_skip &= self.may_cut_batches
-        if self._kept is not None:
-            self._restore_losses()
 
     def first_token_only(self) -> AbstractContextManager[None]:
         return first_token.alone_in_last_layer(self._trainer) if self.may_cut_batches else nullcontext()
@@ -93,11 +87,9 @@ class Rungs:
         """Note the score of an evaluation that Trainer has made."""
         self._offered = (self._trainer.state.global_step, score)
 
-    def see(self, loss: torch.Tensor, has_labels: bool) -> torch.Tensor:
-        """Note a batch's loss, and return what Trainer should add to the loss that it logs."""
+    def see(self, loss: torch.Tensor, has_labels: bool) -> None:
+        """Note a batch's loss."""
         self._losses += [loss] * has_labels
-        unlogged, self._unlogged_loss = self._unlogged_loss, 0.0
-        return loss + unlogged if unlogged else loss
 
     @property
     def is_due(self) -> bool:
@@ -122,7 +114,7 @@ class Rungs:
         if self._may_skip and not (self.is_due or trainer.control.should_training_stop):
             trainer.control.should_evaluate = False
 
-    def after_acting(self, tr_loss: torch.Tensor, has_checkpoint: bool, epoch_has_ended: bool) -> None:
+    def after_acting(self, has_checkpoint: bool, epoch_has_ended: bool) -> None:
         """Collective. At a rung, raise `Paused` on all ranks unless the scheduler lets the trial go on."""
         step = self._trainer.state.global_step
         awaits_epoch_end = self._batches.epoch_is_over and not epoch_has_ended  # Trainer calls again after that event
@@ -134,7 +126,7 @@ class Rungs:
             if score is not None:
                 self._next = sum(each <= step for each in self._steps)
                 if (verdict := self._reach(self._next, score)) == "save and pause":
-                    self._save(tr_loss, has_checkpoint)
+                    self._save(has_checkpoint)
                 if verdict != "go on":
                     self._pause()
         self._clock = time.monotonic()
@@ -190,32 +182,12 @@ class Rungs:
         self._active.has_paused = True
         raise Paused
 
-    # The paused state.
-
-    def _folder(self, rung: int) -> Path:
-        return self._active.paused_folder(internals.run_dir(self._trainer, self._trial), rung)
-
-    def _save(self, tr_loss: torch.Tensor, has_checkpoint: bool) -> None:
-        """Write an ordinary checkpoint into a hidden folder, and the sums from which Trainer logs its loss."""
-        trainer, group, folder = self._trainer, self._active.job.group, self._folder(self._next - 1)
+    def _save(self, has_checkpoint: bool) -> None:
+        """Write an ordinary checkpoint into a hidden folder, unless Trainer has just written one."""
+        folder = self._active.paused_folder(internals.run_dir(self._trainer, self._trial), self._next - 1)
         self._active.stale.make_room()
         if not has_checkpoint:
-            internals.save_checkpoint_into(trainer, self._trial, folder)
-        unlogged = sum(group.all_gather_object("the training loss", tr_loss.item())) / group.size
-        if group.rank == 0:
-            sums = {"step": trainer.state.global_step, "unlogged": unlogged, "logged": internals.logged_loss(trainer)}
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / _LOSSES_FILE).write_text(json.dumps({"version": FORMAT_VERSION, **sums}), encoding="utf-8")
-
-    def _restore_losses(self) -> None:
-        assert self._kept is not None
-        sums = None
-        with suppress(OSError):  # it was written on another host
-            sums = json.loads((self._folder(self._kept) / _LOSSES_FILE).read_text(encoding="utf-8"))
-        sums = self._active.job.group.broadcast_object("the training loss", sums)
-        if sums and sums["step"] == self._first_step:
-            self._unlogged_loss = sums["unlogged"]
-            internals.set_logged_loss(self._trainer, *sums["logged"])
+            internals.save_checkpoint_into(self._trainer, self._trial, folder)
 
 
 def _nothing_needs_evaluations(trainer: Trainer) -> bool:

@@ -39,11 +39,12 @@ from hf_ddp_ext.trainer.search_trial import SearchFunctions, Space, TrainerTrial
 from hf_ddp_ext.trainer.train_data import is_presharded
 from hf_ddp_ext.trainer.unused_fields import FieldWatch
 
+_STOCK_TRIALS = 20
 _STOCK_PARAMETERS = {
     "hp_space": None,
     "compute_objective": None,
-    "n_trials": 20,
-    "direction": "minimize",
+    "n_trials": _STOCK_TRIALS,
+    "direction": None,
     "backend": None,
     "hp_name": None,
 }
@@ -61,7 +62,10 @@ class _Values(dict[str, object]):
 
 def by_name(args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """Return the arguments of a call to `hyperparameter_search`, with Trainer's defaults."""
-    return _STOCK_PARAMETERS | dict(zip(_STOCK_PARAMETERS, args, strict=False)) | dict(kwargs)
+    given = dict(zip(_STOCK_PARAMETERS, args, strict=False)) | dict(kwargs)
+    if "n_trials" not in given and isinstance(most := given.get("max_trials"), int) and most > _STOCK_TRIALS:
+        say_once(f"n_trials is {_STOCK_TRIALS} by default. To reach max_trials={most} in one call, pass n_trials=None.")
+    return _STOCK_PARAMETERS | given
 
 
 def hyperparameter_search(
@@ -217,6 +221,13 @@ def train(
     **kwargs: Any,
 ) -> TrainOutput:
     """Stand in for Trainer.train, which with a `BestRun` for `trial` trains again with that run's values."""
+    if isinstance(trial, optuna.trial.FrozenTrial) and (
+        ignored := [name for name, value in trial.params.items() if getattr(trainer.args, name, value) != value]
+    ):
+        say_once(
+            f"As in stock Trainer, train(trial=...) does not apply {ignored} from an Optuna trial. To train with its "
+            "values, pass trial=BestRun(str(trial.number), trial.value, trial.params)."
+        )
     if not isinstance(trial, BestRun):
         return calls.train(trainer, stock, resume_from_checkpoint, trial, *args, **kwargs)
     job = calls.job_for(trainer.args)

@@ -25,7 +25,11 @@ MOST_MISCOUNTED = 16
 def is_presharded(trainer: Trainer) -> bool:
     dataset = trainer.train_dataset
     named = getattr(trainer.args, "ddp_presharded_data", False)
-    return bool(named) or loaders.is_split_by_node(dataset) or type(dataset).__module__.startswith("ray.data")
+    return bool(named) or loaders.is_split_by_node(dataset) or is_ray_shard(dataset)
+
+
+def is_ray_shard(dataset: object) -> bool:
+    return type(dataset).__module__.startswith("ray.data")
 
 
 class TrainData:

@@ -222,6 +222,8 @@ class TrainingLoop:
             self._decisions.is_resumed = True
             notes.of(trainer).eval_loaders |= self._saved.eval_loaders
             notes.of(trainer).eval_loaders_to_resume = set(self._saved.eval_loaders)
+        if self._saved and self._saved.losses and self._job.in_trial:  # the training loss may be the trial's score
+            self._decisions.restore_losses(*self._saved.losses)
         if self._saved and not trainer.args.restore_callback_states_from_checkpoint:
             callback_state.restore(trainer, self._saved.callbacks)
         if self._batches is not None:
@@ -260,7 +262,9 @@ class TrainingLoop:
         if not (rungs := self._decisions.rungs):
             return self._step.run(original, model)
         with rungs.first_token_only():
-            return rungs.see(self._step.run(original, model), bool(self._step.plan.labels))
+            loss = self._step.run(original, model)
+        rungs.see(loss, bool(self._step.plan.labels))
+        return loss
 
     def on_event(
         self,
@@ -289,6 +293,7 @@ class TrainingLoop:
             self._follow_rungs()
         if event == "on_train_begin" and self._is_finished:
             self._restore(True)  # no epoch will run, and so ask for it
+            self._decisions.count_unlogged_losses()
             control = self._trainer.control
         elif event == "on_substep_end":
             self._decisions.hold_stops(control)
@@ -330,6 +335,7 @@ class TrainingLoop:
             )
             saved.callbacks, saved.limits = callback_state.counters(trainer), callback_state.limits(trainer)
             saved.eval_loaders = notes.of(trainer).eval_loaders
+            saved.losses = self._decisions.losses() if self._job.in_trial else None
             checkpoints.CheckpointWriter(self._strategy, trial).save(lambda: original(model, trial, **kwargs), saved)
         else:
             original(model, trial, **kwargs)
@@ -369,8 +375,7 @@ class TrainingLoop:
         if epoch_is_over and saved and not saved.epoch_has_ended:
             saved.epoch_has_ended = True
             trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
-            trainer.control.should_log = False  # no checkpoint holds the losses that would be logged
-            internals.log_save_evaluate(trainer, self._training.trial, self._training.ignore_keys)
+            self._decisions.act(self._training.trial, self._training.ignore_keys)
             self._decisions.epoch_has_ended, has_acted = False, True
         self._stops_at_once |= has_acted and trainer.control.should_training_stop
         self._has_ended_last_epoch = self._stops_at_once and epoch_is_over
@@ -380,4 +385,4 @@ class TrainingLoop:
             setattr(self._trainer.control, flag, True)
         self._stop_holds |= "should_training_stop" in flags
         if flags or (self._decisions.rungs and self._decisions.rungs.is_due):
-            internals.log_save_evaluate(self._trainer, self._training.trial, self._training.ignore_keys)
+            self._decisions.act(self._training.trial, self._training.ignore_keys)

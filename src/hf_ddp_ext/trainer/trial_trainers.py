@@ -12,13 +12,15 @@ from accelerate.utils.memory import clear_device_cache
 from transformers import ProgressCallback, Trainer, TrainingArguments
 
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.log import logger
+from hf_ddp_ext.log import logger, say_once
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import active_trial
-from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.search.active_trial import ActiveTrial, SearchRefused
 from hf_ddp_ext.trainer import checkpoints, strategies
+from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.rungs import Rungs
+from hf_ddp_ext.trainer.train_data import is_presharded, is_ray_shard
 
 
 @dataclass
@@ -114,6 +116,8 @@ def training(trainer: Trainer, resume: str | Path | bool | None) -> Iterator[str
     if active is None or (trainers := of(active)).is_one_trainer:
         yield resume
         return
+    if active.job.group.size < active.job.size and is_presharded(trainer):
+        _check_shards(trainer, active)
     # A second train() gets another folder, unless it asks to go on from the first one's checkpoints.
     enter(trainer, anew=trainers.folders.get(trainer) in trainers.trained and resume is not True)
     trainers.trained.add(trainers.folders[trainer])
@@ -125,6 +129,16 @@ def training(trainer: Trainer, resume: str | Path | bool | None) -> Iterator[str
     except Exception:
         active.cleanup.callback(close_loggers, trainer)
         raise
+
+
+def _check_shards(trainer: Trainer, active: ActiveTrial) -> None:
+    """Data that was sharded over the whole job would leave each parallel trial with a part of it."""
+    size, dataset = active.job.group.size, trainer.train_dataset
+    remedy = "Shard it inside the objective, by torch.distributed's rank and world size, or leave ranks_per_trial out."
+    if is_ray_shard(dataset) or (split_over := loaders.ranks_split_over(dataset)) not in (None, size):
+        raise SearchRefused(f"The training data is not sharded over the {size} rank(s) of this trial. {remedy}")
+    if split_over is None and active.is_leader:
+        say_once(f"If the presharded data was cut for all ranks of the job, each trial sees only a part. {remedy}")
 
 
 def quiet_in_a_trial(trainer: Trainer) -> AbstractContextManager[None]:

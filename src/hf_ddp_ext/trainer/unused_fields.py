@@ -16,6 +16,8 @@ from hf_ddp_ext.search.active_trial import ActiveTrial, SearchRefused
 _COPYING = ("dataclasses", "copy", "copyreg", "hf_ddp_ext.arguments")
 _COPYING_FUNCTIONS = ("to_dict", "to_json_string", "to_sanitized_dict", "__repr__", "__str__")
 _LOGGING = ("transformers.", "accelerate.", "torch.", "hf_ddp_ext.", "logging", "pickle")
+# Trainer reads these only to build an optimizer, which the user may do in its place.
+_FOR_THE_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 
 class FieldWatch:
@@ -69,6 +71,13 @@ class FieldWatch:
         self._settled.update(name for name, is_used in zip(names, used, strict=True) if is_used)
         stock = {each.name for each in dataclasses.fields(Seq2SeqTrainingArguments)}
         unused = [name for name in names if name not in self._settled and name not in stock]
+        passed_over = [name for name in names if name not in self._settled and name in _FOR_THE_OPTIMIZER]
+        if passed_over and active.is_leader and not trainer.is_deepspeed_enabled:
+            say_once(
+                f"hp_space draws {', '.join(map(repr, passed_over))}, but the optimizer was built without reading "
+                "that, so it changes nothing. Leave out optimizer_cls_and_kwargs, or use the arguments in your "
+                "create_optimizer."
+            )
         if not unused:
             return
         # Another value may switch the reading on, and a loader's workers read where we cannot see.

@@ -75,6 +75,11 @@ def is_split_by_node(dataset: object) -> bool:
     return isinstance(dataset, IterableDataset) and getattr(dataset, "_distributed", None) is not None
 
 
+def ranks_split_over(dataset: Loader) -> int | None:
+    """Return the world size that `split_dataset_by_node` was given, if the data set came from there."""
+    return int(dataset._distributed.world_size) if is_split_by_node(dataset) else None
+
+
 def batch_sampler_of(loader: Loader) -> Loader:
     """Return the sampler of all ranks' batches."""
     sampler = loader.sampler if isinstance(loader.sampler, BatchSampler) else loader.batch_sampler

@@ -122,11 +122,10 @@ def stretch_schedule(trainer: Trainer, max_steps: int) -> bool:
     return True
 
 
-def log_save_evaluate(trainer: Trainer, trial: object, ignore_keys: list[str] | None) -> None:
-    """Do what the control's flags ask for, from outside the loop."""
-    no_loss = torch.zeros((), device=trainer.args.device)
+def log_save_evaluate(trainer: Trainer, trial: object, ignore_keys: list[str] | None, loss: torch.Tensor) -> None:
+    """Do what the control's flags ask for, from outside the loop. `loss` is the sum that has not been logged."""
     epoch = int(trainer.state.epoch or 0)
-    trainer._maybe_log_save_evaluate(no_loss, None, trainer.model_wrapped, trial, epoch, ignore_keys, time.time())
+    trainer._maybe_log_save_evaluate(loss, None, trainer.model_wrapped, trial, epoch, ignore_keys, time.time())
 
 
 def run_dir(trainer: Trainer, trial: object) -> str:
