@@ -1,5 +1,8 @@
 """A checkpoint gives back every weight that was trained, also where stock's would not."""
 
+import functools
+import itertools
+
 import pytest
 import safetensors.torch
 import torch
@@ -9,6 +12,7 @@ from transformers import set_seed
 import toys
 from toys import weights
 
+SEEDS = itertools.count()
 SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 
 
@@ -26,6 +30,22 @@ def experts():
     """With more than ten, the order of their names as text is not their order as numbers."""
     config = transformers.MixtralConfig(**SIZES, num_key_value_heads=2, num_local_experts=11, num_experts_per_tok=11)
     return transformers.MixtralForCausalLM(config)
+
+
+def experts_in_shards():
+    model = experts()
+    save = functools.partial(type(model).save_pretrained, model)
+    model.save_pretrained = lambda *args, **kwargs: save(*args, **kwargs | {"max_shard_size": 1000})
+    return model
+
+
+def injected_lora():
+    """Its frozen pooler is drawn anew each time, so it must come from the checkpoint."""
+    import peft
+
+    model = toys.classifier()
+    torch.nn.init.normal_(model.bert.pooler.dense.weight, generator=torch.Generator().manual_seed(next(SEEDS)))
+    return peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["query"]), model)
 
 
 def lora_with_a_head():
@@ -62,6 +82,8 @@ KINDS = {
     "old bert": (None, "class"),
     "neox": (lambda: transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**SIZES)), "tokens"),
     "experts": (experts, "tokens"),
+    "experts in shards": (experts_in_shards, "tokens"),
+    "injected lora": (injected_lora, "class"),
     "lora with a head": (lora_with_a_head, "class"),
     "inner lora": (inner_lora, "tokens"),
     "p-tuning": (p_tuning, "tokens"),

@@ -206,7 +206,8 @@ class Group:
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum a tensor over the members, in place. Call it inside `waiting`."""
         # On Windows, gloo ends the process with an access violation when it reduces a CUDA tensor.
-        carrier = tensor.cpu() if sys.platform == "win32" else tensor
+        # NCCL takes no CPU tensor, such as the gradient of a scalar that the user left there.
+        carrier = tensor.cpu() if sys.platform == "win32" else tensor.to(self.device) if tensor.is_cpu else tensor
         work = dist.all_reduce(carrier, async_op=True)
         if self.backend == "gloo":
             self.wait(work)

@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.trainer import reading
+from hf_ddp_ext.trainer import notes, reading
 from hf_ddp_ext.trainer.batches import BatchMeter, MicroBatch
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
@@ -33,6 +33,7 @@ class BatchSummary(NamedTuple):
     has_stand_in: bool
     has_tokens: bool
     has_more: bool
+    loss_is_by_row: bool
 
 
 @dataclass
@@ -123,6 +124,11 @@ class BatchIterator:
 
     def next_step(self) -> StepPlan | None:
         """Collective: read the next step's batches. Return None, on all ranks, when no rank has any."""
+        if (changed := self._trainer.args.gradient_accumulation_steps) != self._accumulation:
+            raise ValueError(
+                f"gradient_accumulation_steps was changed from {self._accumulation} to {changed} after the steps had "
+                "been planned. Set it before train(). To change it on the way, stop, and resume from a checkpoint."
+            )
         if self._resume:
             return self._first_step_after_resume(*self._resume)
         if not self._is_open:
@@ -147,8 +153,11 @@ class BatchIterator:
             has_stand_in=self._stand_in is not None,
             has_tokens=any(isinstance(batch.data, Mapping) and main_input in batch.data for batch in own),
             has_more=has_more,
+            loss_is_by_row=bool(notes.of(self._trainer).loss_is_by_row),
         )
         ranks = list(map(BatchSummary._make, group.all_gather_object("the next batch", list(summary))))
+        if any(each.loss_is_by_row for each in ranks):  # a rank's own batches may never show it
+            notes.of(self._trainer).loss_is_by_row = True
         turns = max(each.batches for each in ranks)
         self._steps_done += bool(turns)
         self._ran_out = not turns

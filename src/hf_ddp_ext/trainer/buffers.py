@@ -9,6 +9,8 @@ from torch import nn
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.trainer.compat.state import version_of
 
+_MOST_COUNTERS = 1 << 16
+
 
 class Buffers:
     """Tells when a model's buffers may have changed, and can put them back."""
@@ -48,13 +50,16 @@ class Buffers:
         return [tensor for tensor, shapes in pairs if tensor.numel() and len(set(shapes)) == 1]
 
     def snapshot(self) -> Callable[[], None]:
-        """Return a function that puts the present values back."""
-        values = [tensor.clone() for tensor in self._tensors()]
+        """Return a function that puts the present values back. Large integer buffers are quantized weights."""
+        values = [
+            each.clone() if each.is_floating_point() or each.numel() <= _MOST_COUNTERS else None
+            for each in self._tensors()
+        ]
 
         def restore() -> None:
             with torch.no_grad():
                 for tensor, value in zip(self._tensors(), values, strict=True):
-                    if tensor.shape == value.shape:
+                    if value is not None and tensor.shape == value.shape:
                         tensor.copy_(value)
 
         return restore

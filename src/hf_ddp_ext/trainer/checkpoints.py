@@ -40,10 +40,11 @@ def stamp(checkpoint: Path) -> str:
 
 def latest(group: Group, folders: Sequence[str], usable: Callable[[Path], bool] = bool) -> tuple[str | None, list[int]]:
     """Collective: return the last whole checkpoint that all ranks have, and the ranks that have any."""
-    for staging in (Path(folder, _STAGING) for folder in folders):
-        if (step := step_of(staging)) is not None:  # the job was killed between finishing it and renaming it
-            with suppress(OSError):
-                staging.rename(staging.with_name(f"checkpoint-{step}"))
+    for hidden in (Path(folder, _STAGING) for folder in folders):
+        with suppress(OSError):
+            for staging in (hidden, *hidden.glob("checkpoint-*")):
+                if (step := step_of(staging)) is not None:  # the job was killed between finishing it and renaming it
+                    staging.rename(hidden.with_name(f"checkpoint-{step}"))
     group.barrier("the choice of a checkpoint")
     paths = [path for folder in folders if Path(folder).is_dir() for path in Path(folder).iterdir()]
     named = [path for path in paths if re.fullmatch(r"checkpoint-\d+", path.name) and usable(path)]
@@ -73,13 +74,15 @@ class CheckpointWriter:
         self._strategy, self._trainer, self._group = strategy, strategy.trainer, strategy.group
         self._run_dir = internals.run_dir(self._trainer, trial)
         self.final = Path(self._run_dir, f"checkpoint-{self._trainer.state.global_step}")
-        self._staging = self.final.with_name(_STAGING)
+        self._staging = self._hidden = self.final.with_name(_STAGING)
+        if models.overrides(self._trainer, "save_model", "_save"):  # it may read the step from the folder's name
+            self._staging = self._hidden / self.final.name
         self._owns_folder = False
 
     def save(self, write: Callable[[], None], resume_state: ResumeState) -> None:
         """Collective. If any rank fails, the checkpoints that existed are left as they were."""
         if self._trainer.args.should_save:
-            shutil.rmtree(self._staging, ignore_errors=True)  # left by a job that was killed
+            shutil.rmtree(self._hidden, ignore_errors=True)  # left by a job that was killed
         self._group.barrier("the start of a checkpoint")  # so that the line above removes nothing new
         with self._naming_a_full_disk(), Patcher() as patcher:
             resume_state.save(self._staging, self._group.rank)
@@ -92,6 +95,10 @@ class CheckpointWriter:
         self._note_best()
         self._group.barrier("the end of a checkpoint")
         _move_files(self._staging, self.final)  # what ranks wrote on hosts that keep no checkpoint
+        if self._staging != self._hidden:
+            self._group.barrier("the end of a checkpoint")
+            if self._owns_folder:
+                _move_beside(self._hidden)
 
     @contextmanager
     def _naming_a_full_disk(self) -> Iterator[None]:
@@ -102,7 +109,7 @@ class CheckpointWriter:
             is_full = is_disk_full(error) or (self._staging.is_dir() and not shutil.disk_usage(self._staging).free)
             if isinstance(error, RankFailure) or not is_full:
                 raise
-            shutil.rmtree(self._staging, ignore_errors=True)
+            shutil.rmtree(self._hidden, ignore_errors=True)
             text = "No space left on device for a checkpoint; the earlier ones are kept"
             raise OSError(errno.ENOSPC, text, str(self.final)) from error
 
@@ -164,6 +171,16 @@ def _rename(staging: Path, final: Path) -> None:
     staging.rename(final)
     (final / _OWNER_FILE).unlink()
     shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _move_beside(hidden: Path) -> None:
+    """Bring out what a subclass has written next to the folder that it was given."""
+    for path in list(hidden.iterdir()):
+        if path.is_dir():
+            shutil.copytree(path, hidden.with_name(path.name), copy_function=os.replace, dirs_exist_ok=True)
+        else:
+            path.replace(hidden.with_name(path.name))
+    shutil.rmtree(hidden, ignore_errors=True)
 
 
 def _move_files(source: Path, target: Path) -> None:

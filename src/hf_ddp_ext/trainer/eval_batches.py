@@ -107,6 +107,12 @@ class EvalBatches:
         must_compare = self._needs_copies or self.reader.dispatched or self._trainer.args.batch_eval_metrics
         return self._rounds is not None or not must_compare
 
+    def may_drop(self, batch: MicroBatch) -> bool:
+        """Tell whether stock would not have run this batch, which a loss of the user's may be unable to take."""
+        args = self._trainer.args
+        is_dropped = args.dataloader_drop_last and batch.rows < args.eval_batch_size
+        return bool(is_dropped) and self.order is None and not models.has_stock_loss(self._trainer)
+
     def length(self) -> int | None:
         return self.reader.length()
 

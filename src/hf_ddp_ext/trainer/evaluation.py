@@ -20,6 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor.job import Job
+from hf_ddp_ext.monitor.report import RankFailure
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import eval_outputs, models, notes, patches
@@ -28,7 +29,7 @@ from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.eval_batches import EvalBatches, Turn
 from hf_ddp_ext.trainer.eval_outputs import OUTPUTS, Record
 from hf_ddp_ext.trainer.loss_probe import LossProbe
-from hf_ddp_ext.trainer.out_of_memory import Splitter
+from hf_ddp_ext.trainer.out_of_memory import Splitter, is_out_of_memory
 from hf_ddp_ext.trainer.strategies import Strategy
 
 Metrics = dict[str, float]
@@ -126,7 +127,7 @@ class Evaluation:
             if self._turn.batch is not None:
                 self._describe_round(self._turn)
                 yield self._turn.batch.data
-            if args.eval_accumulation_steps and number % args.eval_accumulation_steps == 0:
+            if self._by_batch or (args.eval_accumulation_steps and number % args.eval_accumulation_steps == 0):
                 while self._on_device:
                     self._on_device.pop().move_to_host()
             if self._by_batch and number % (args.eval_accumulation_steps or _METRIC_ROUNDS) == 0:
@@ -168,7 +169,13 @@ class Evaluation:
                 return [self._run(lambda data: original(model, data, *args, **kw), piece) for piece in pieces]
 
         before = self._group.collectives_started()
-        records = self._splitter.run(batch, attempt)
+        try:
+            records = self._splitter.run(batch, attempt)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if isinstance(error, RankFailure) or is_out_of_memory(error) or not self._batches.may_drop(batch):
+                raise
+            say_once(f"The short last batch is left out of evaluation (dataloader_drop_last), as it raised {error!r}.")
+            records = []
         self._saw_collectives |= self._group.collectives_started() != before
         self._notes.runs_collectives = self._saw_collectives or bool(self._notes.runs_collectives)
         if place is not None:

@@ -27,6 +27,18 @@ def overrides(trainer: Trainer, *names: str) -> bool:
     return any(not owner.__module__.startswith("transformers.") for owner in owners)
 
 
+def own_batch_method(trainer: Trainer) -> str | None:
+    """Return the name of the method in which a subclass takes batches from the loader by itself, if it has one."""
+    if overrides(trainer, "get_batch_samples"):
+        return "get_batch_samples"
+    for name in ("_inner_training_loop", "_run_epoch"):
+        code = getattr(inspect.unwrap(getattr(type(trainer), name, None)), "__code__", None)  # type: ignore[arg-type]
+        calls = set(code.co_names if code and overrides(trainer, name) else ())
+        if calls & {"training_step", "compute_loss"} and not calls & {"get_batch_samples", name}:
+            return name
+    return None
+
+
 def has_stock_loss(trainer: Trainer) -> bool:
     """Tell whether the model is one of transformers' own, and its loss reaches Trainer unchanged."""
     stock_model = type(base_model(trainer)).__module__.startswith("transformers.models.")

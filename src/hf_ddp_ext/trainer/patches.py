@@ -32,6 +32,7 @@ class Scope(Enum):
     MERGING = "while a parallel trial's loader is built: merging.Merging"
     SCHEDULED = "one evaluation that Trainer has scheduled: decisions.Decisions"
     STEPS = "one training loop whose batches we manage: training.TrainingLoop"
+    OWN_LOSS = "one batch whose loss is the user's, and gets a count: step._MicroStep"
     CHECKPOINT = "one checkpoint: checkpoints.CheckpointWriter"
     METRICS = "one evaluate() or predict(): evaluation.SharedMetrics"
     EVALUATION = "one evaluation loop: evaluation.Evaluation"
@@ -85,6 +86,8 @@ PATCHES = (
     Patch(Scope.STEPS, "_load_rng_state", "load_rng_state", _MANAGED, "It must wait until the loader is in place."),
     Patch(Scope.STEPS, "get_batch_samples", "next_batches", _MANAGED, "Ranks must know each other's batch sizes."),
     Patch(Scope.STEPS, "training_step", "training_step", _MANAGED, "Weights each batch by its share of the step."),
+    Patch(Scope.OWN_LOSS, "compute_loss", "compute_loss", _MANAGED, "It may divide by the accumulation steps itself."),
+    Patch(Scope.STEPS, "floating_point_ops", "count_flops", _MANAGED, "A subclass must not see a slot with no batch."),
 
     Patch(Scope.CHECKPOINT, "save_model", "write_and_wait", _MANAGED, "Writes into the hidden folder."),
     Patch(Scope.CHECKPOINT, "_save", "write_weights", _PLAIN, "Stock cannot save a plain module's tied weights."),

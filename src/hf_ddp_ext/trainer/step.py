@@ -18,10 +18,11 @@ from torch import nn
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import by_length, models, notes
+from hf_ddp_ext.trainer import by_length, models, notes, patches
 from hf_ddp_ext.trainer.batch_iterator import BatchIterator, StepPlan
 from hf_ddp_ext.trainer.batches import MicroBatch
 from hf_ddp_ext.trainer.buffers import Buffers
+from hf_ddp_ext.trainer.compat import graph
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.loss_probe import LossProbe
 from hf_ddp_ext.trainer.out_of_memory import Splitter
@@ -42,6 +43,8 @@ class Step:
         self._may_repeat = bool(self.trainer.args.auto_find_batch_size or merged_from) and not strategy.is_sharded
         self._restore_buffers: Callable[[], None] = lambda: None
         self.is_filler = self.cuts_by_length = False
+        self.slots_left = 0
+        self.empty: dict[str, torch.Tensor] = {}
 
     @functools.cached_property
     def _buffers(self) -> Buffers:
@@ -52,20 +55,21 @@ class Step:
 
         A slot for which this rank has no batch looks empty to Trainer's token and FLOP counters. Those come first.
         """
-        self.plan, self._index = plan, len(plan.batches) - slots
+        self.plan, self.slots_left = plan, slots
         names = (getattr(self.trainer.model, "main_input_name", "input_ids"), "attention_mask") * plan.has_tokens
-        empty = {name: torch.zeros((0, 0), dtype=torch.long) for name in names}
-        return [empty] * -self._index + [batch.data for batch in plan.batches]
+        self.empty = {name: torch.zeros((0, 0), dtype=torch.long) for name in names}
+        return [self.empty] * (slots - len(plan.batches)) + [batch.data for batch in plan.batches]
 
     def run(self, original: StepFunction, model: nn.Module) -> torch.Tensor:
         """Run the next slot, and return its part of the logged loss. The last slot of a step is collective."""
-        plan, index = self.plan, self._index
-        self._index += 1
+        plan, index = self.plan, len(self.plan.batches) - self.slots_left
+        self.slots_left -= 1
         self.is_filler = index < len(plan.batches) - plan.turns
         is_last, nothing = index == len(plan.batches) - 1, torch.zeros((), device=self.trainer.args.device)
         if self.is_filler:
             return nothing
         if index == 0 and self._may_repeat:
+            del self._restore_buffers  # so that there are never two copies
             self._restore_buffers = self._buffers.snapshot()
         # A sharded model's gradients cannot be dropped afterwards, so its batches must never give NaN.
         if index < 0 or (self.strategy.is_sharded and plan.labels and not plan.batches[index].labels):
@@ -83,7 +87,7 @@ class Step:
         def attempt(limit: int | None, is_repeat: bool) -> None:
             piece, *_ = self._batches.meter.split(batch, limit, self._batches.data.reader.collate)
             with RandomState.preserved(self.trainer.args.device):
-                _MicroStep(self, piece, Pass(is_last, may_overlap=False, has_weight=False)).run(original, model)
+                _MicroStep(self, piece, Pass(is_last, may_overlap=False, has_weight=False), None).run(original, model)
 
         self._splitter.run(batch, attempt)
         restore()
@@ -106,8 +110,9 @@ class Step:
             for piece in pieces:
                 ends_step = is_last and number == index and piece is pieces[-1]
                 what = Pass(ends_step, may_overlap, bool(piece.labels or not plan.labels))
+                probe = LossProbe.if_needed(self.trainer, piece, lacks_labels=not what.has_weight)
                 with self._splitter.guard(piece is not pieces[-1]):
-                    part = _MicroStep(self, piece, what).run(original, model)
+                    part = _MicroStep(self, piece, what, probe).run(original, model)
                 loss = loss + part if number == index and what.has_weight else loss
         return loss
 
@@ -122,10 +127,9 @@ class Step:
 class _MicroStep:
     """Forward and backward for one batch, or one piece of it."""
 
-    def __init__(self, step: Step, batch: MicroBatch, what: Pass) -> None:
-        self._step, self._batch, self._what = step, batch, what
+    def __init__(self, step: Step, batch: MicroBatch, what: Pass, probe: LossProbe | None) -> None:
+        self._step, self._batch, self._what, self._probe = step, batch, what, probe
         self._trainer, self._plan, self._group = step.trainer, step.plan, step.job.group
-        self._probe = LossProbe.if_needed(step.trainer, batch) if what.has_weight else None
         self._thread = threading.get_ident()
         self._stock_turns: int | None = None
         self._reached_stock = self._in_backward = False
@@ -149,7 +153,8 @@ class _MicroStep:
             trainer.current_gradient_accumulation_steps = turns
             inputs = step.on_device(self._batch)
             patcher.enter_context(self._probe or nullcontext())
-            loss = original(model, inputs, self._num_items(turns))
+            self._count = self._num_items(turns)
+            loss = original(model, inputs, self._count)
         step.job.check()  # after an abort, NCCL leaves rubbish in the gradients
         if not self._reached_stock:
             loss = loss * (self._share * turns)
@@ -158,18 +163,36 @@ class _MicroStep:
         return loss.detach().float().to(trainer.args.device)
 
     def _stock_step(
-        self, stock: StepFunction, model: nn.Module, inputs: object, *args: object, **kw: object
+        self, stock: StepFunction, model: nn.Module, inputs: object, num_items_in_batch: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Surround Trainer's own training_step, which is told that this batch is the whole step."""
+        """Surround Trainer's own training_step, which is told that this batch is the whole step.
+
+        A subclass may pass another count than it was given. That one is taken to be right for one process.
+        """
         trainer, counted = self._trainer, self._batch.num_items is not None
-        turns = self._plan.turns if internals.loss_is_already_scaled(trainer, counted) else 1
+        is_ours = num_items_in_batch is self._count
+        turns = 1 if is_ours and not internals.loss_is_already_scaled(trainer, counted) else self._plan.turns
         self._reached_stock, self._stock_turns, trainer.current_gradient_accumulation_steps = True, turns, turns
         try:
-            loss = stock(model, inputs, self._num_items(turns))
+            with Patcher() as patcher:
+                if (
+                    is_ours
+                    and internals.loss_must_scale_itself(trainer, counted)
+                    and not models.has_stock_loss(trainer)
+                ):
+                    patches.apply(patches.Scope.OWN_LOSS, self, self._step.strategy, patcher)
+                loss = stock(model, inputs, self._num_items(turns) if is_ours else num_items_in_batch)
         finally:
             self._stock_turns, trainer.current_gradient_accumulation_steps = None, self._plan.turns
-        self._note_difference(loss, turns)
+        if is_ours:
+            self._note_difference(loss, turns)
         return loss * (self._share * turns)
+
+    def compute_loss(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """Trainer will not divide this loss by the accumulation steps, so it may do so itself."""
+        with Patcher() as patcher:
+            patcher.set(self._trainer.args, "gradient_accumulation_steps", 1)
+            return original(*args, **kwargs)
 
     def _backward(
         self,
@@ -178,14 +201,13 @@ class _MicroStep:
         *args: object,
         **kwargs: object,
     ) -> None:
-        # Reentrant checkpointing starts passes inside a pass, and `inputs=` asks for gradients of other tensors.
-        if self._in_backward or threading.get_ident() != self._thread or _leaves_out_parameters(kwargs.get("inputs")):
+        roots, step = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors), self._step
+        is_inner = self._in_backward or threading.get_ident() != self._thread  # as in reentrant checkpointing
+        if is_inner or _leaves_out_parameters(kwargs.get("inputs")) or graph.ends_at_activations(roots):
             original(tensors, *args, **kwargs)
             return
-        roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-        step = self._step
         if self._probe:
-            self._probe.conclude(roots[0])
+            self._what.has_weight |= self._probe.conclude(roots[0])
             self._probe = None
         if not step.strategy.has_sent_gradients:
             started = self._group.collectives_started() != self._collectives

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -126,7 +126,7 @@ class TrainingLoop:
         self._saved: ResumeState | None = None
         self._epochs: int | None = None
         self._is_restored = self._is_finished = self._stop_holds = self._loaded_best = False
-        self._stops_at_once = self._has_ended_last_epoch = False
+        self._stops_at_once = self._has_ended_last_epoch = self._is_in_user_code = False
         patches.apply(Scope.LOOP, self, self._strategy, patcher)
         patches.apply(Scope.DECISIONS, self._decisions, self._strategy, patcher)
         patches.apply(Scope.SET_UP, self, self._strategy, self._until_begin)
@@ -148,7 +148,7 @@ class TrainingLoop:
         if job.group.size == 1 < job.size and not strategy.is_sharded:
             patches.apply(Scope.ALONE, self, strategy, self._until_begin)
         self._saved = self._read_resume_state()
-        if not strategy.manages_batches or models.overrides(trainer, "get_batch_samples"):
+        if not strategy.manages_batches or models.own_batch_method(trainer):
             self._note_stock_batches()
             settings.compare(strategy, job, False, self._resumed_step)
             return original()
@@ -179,8 +179,8 @@ class TrainingLoop:
         return original(model, *args, **kw | {"evaluation_mode": True})  # which only leaves out DDP's wrapper
 
     def _why_stock_batches(self) -> str:
-        strategy = self._strategy
-        return f"{type(self._trainer).__name__}.get_batch_samples" if strategy.manages_batches else strategy.name
+        own = f"{type(self._trainer).__name__}.{models.own_batch_method(self._trainer)}"
+        return own if self._strategy.manages_batches else self._strategy.name
 
     def _note_stock_batches(self) -> None:
         trainer, job, cause = self._trainer, self._job, self._why_stock_batches()
@@ -258,13 +258,23 @@ class TrainingLoop:
         return self._step.begin(plan, num_batches), None
 
     def training_step(self, original: StepFunction, model: nn.Module, *args: object, **kwargs: object) -> torch.Tensor:
-        assert self._step is not None
-        if not (rungs := self._decisions.rungs):
-            return self._step.run(original, model)
-        with rungs.first_token_only():
-            loss = self._step.run(original, model)
-        rungs.see(loss, bool(self._step.plan.labels))
+        step, rungs = self._step, self._decisions.rungs
+        assert step is not None
+        if self._is_in_user_code or not step.slots_left:  # the call is not the loop's
+            return original(model, *args, **kwargs)  # type: ignore[arg-type]
+        with self._in_user_code(), rungs.first_token_only() if rungs else nullcontext():
+            loss = step.run(original, model)
+        if rungs:
+            rungs.see(loss, bool(step.plan.labels))
         return loss
+
+    def count_flops(self, original: Callable[[object], float], inputs: object) -> float:
+        return 0 if self._step and inputs is self._step.empty else original(inputs)
+
+    def _in_user_code(self) -> Patcher:
+        patcher = Patcher()
+        patcher.set(self, "_is_in_user_code", True)
+        return patcher
 
     def on_event(
         self,
@@ -285,7 +295,7 @@ class TrainingLoop:
         position.mark(f"callbacks ({event})", step)
         counters = None if control.should_training_stop else callback_state.counters(self._trainer)
         # Preempted comes from a callback's own evaluate(). The agreement that follows these events saves and exits.
-        with suppress(*[Preempted] * (event in ("on_step_end", "on_epoch_end"))):
+        with self._in_user_code(), suppress(*[Preempted] * (event in ("on_step_end", "on_epoch_end"))):
             control = original(event, args, state, control, **kwargs)
         if control.should_training_stop and counters and counters != callback_state.counters(self._trainer):
             self._stop_holds = True  # unlike a stop for a time limit, one by such counters would come again

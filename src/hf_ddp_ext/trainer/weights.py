@@ -32,7 +32,7 @@ def storable(model: nn.Module) -> dict[str, torch.Tensor]:
 def save_beside_adapters(model: nn.Module, folder: Path) -> None:
     """Save what has been trained but would not come back from an adapter's file, such as a head that was unfrozen."""
     configs = getattr(model, "peft_config", None)
-    if not isinstance(configs, Mapping):
+    if not (isinstance(configs, Mapping) and (hasattr(model, "get_base_model") or _has_inner_adapters(model))):
         return
     # Prompt learning saves the prompts, but not the encoder that makes them.
     reloaded = (
@@ -48,17 +48,22 @@ def save_beside_adapters(model: nn.Module, folder: Path) -> None:
 def load(trainer: Trainer, checkpoint: str, stock_load: Callable[[], None]) -> None:
     """Surround Trainer's loading of a checkpoint into its model."""
     model, beside = trainer.model, Path(checkpoint, _FILE)
+    is_in_shards, renamed = any(Path(checkpoint).glob("*.index.json")), {}
 
     def load_state_dict(
         original: Callable[..., object], saved: Mapping[str, torch.Tensor], *args: bool, **kw: bool
     ) -> object:
-        return original(weight_names.as_in_model(model, saved), *args, **kw)
+        if is_in_shards:  # the parts of one weight may lie in several
+            renamed.update({name: saved[name] for name in saved.keys() - model.state_dict().keys()})
+        return original(saved if is_in_shards else weight_names.as_in_model(model, saved), *args, **kw)
 
     is_users = models.overrides(trainer, "_load_from_checkpoint", "_load_best_model")
     if is_users or not (_has_inner_adapters(model) and beside.is_file()):  # stock would fail to find its weights
         with Patcher() as patcher:
             patcher.wrap(model, "load_state_dict", load_state_dict)
             stock_load()
+    if renamed:
+        model.load_state_dict(weight_names.as_in_model(model, renamed), strict=False)
     if beside.is_file():
         saved = torch.load(beside, map_location="cpu", weights_only=True)
         if saved["version"] != FORMAT_VERSION:
@@ -80,4 +85,4 @@ def load_named_adapters(model: nn.Module, checkpoint: str) -> None:
 
 def _has_inner_adapters(model: nn.Module) -> bool:
     """Tell whether adapters were added by transformers' `add_adapter`, without PEFT's wrapper around the model."""
-    return hasattr(model, "peft_config") and not hasattr(model, "get_base_model") and hasattr(model, "add_adapter")
+    return internals.has_loaded_adapters(model) and not hasattr(model, "get_base_model")

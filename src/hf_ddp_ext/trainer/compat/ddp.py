@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.trainer.compat import graph
 
 CommHook = Callable[[object, dist.GradBucket], "torch.futures.Future[torch.Tensor]"]
 
@@ -75,19 +76,14 @@ class Reducer:
 
     def can_follow(self, roots: Sequence[torch.Tensor]) -> bool:
         """Tell whether backward from these tensors gives the reducer each gradient that it expects, once."""
-        pending = [root.grad_fn for root in roots if root.grad_fn is not None]
-        seen, reached = set(pending), set()
-        while pending:
-            node = pending.pop()
-            if isinstance(node, torch.autograd.function.BackwardCFunction) and _may_reenter(node):
+        reached = set()
+        for node in graph.nodes(roots):
+            if graph.may_reenter(node):
                 return False
-            for parent, _ in node.next_functions:
-                if parent is not None and parent not in seen:
-                    seen.add(parent)
-                    pending.append(parent)
-                    reached.add(id(getattr(parent, "variable", None)))
-        expected = self.sparse if self.finds_unused else self.parameters
-        return all(id(parameter) in reached for parameter in expected)
+            reached.add(id(getattr(node, "variable", None)))
+        if reached.isdisjoint(map(id, self.parameters)):  # a hook may run the real passes, as with a cached loss
+            return False
+        return reached.issuperset(map(id, self.sparse if self.finds_unused else self.parameters))
 
     def prepare(self, roots: Sequence[torch.Tensor]) -> None:
         self._native.prepare_for_backward(list(roots) if self.finds_unused else [])
@@ -140,9 +136,3 @@ class _Uncopied:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()
-
-
-def _may_reenter(node: Any) -> bool:
-    """Tell whether a custom function runs a backward pass of its own, as reentrant checkpointing does."""
-    code = getattr(node._forward_cls.backward, "__code__", None)
-    return "checkpoint" in node.name().lower() or (code is not None and "backward" in code.co_names)

@@ -89,8 +89,18 @@ def count_items(trainer: Trainer, batch: object) -> int | None:
     return None if count is None else int(count)
 
 
+def has_loaded_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
 def loss_shifts_labels(trainer: Trainer) -> bool:
     return bool(getattr(trainer, "_loss_shifts_labels", False))
+
+
+def loss_must_scale_itself(trainer: Trainer, counted: bool) -> bool:
+    """Tell whether Trainer leaves the division by the accumulation steps to the loss, because that gets a count."""
+    is_undeclared = getattr(trainer, "loss_is_scaled_for_ga", None) is None
+    return counted and is_undeclared and trainer.args.gradient_accumulation_steps > 1
 
 
 def loss_is_already_scaled(trainer: Trainer, counted: bool) -> bool:

@@ -14,7 +14,7 @@ from hf_ddp_ext.trainer import weights
 from hf_ddp_ext.trainer.compat import state as internals
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pass:
     """What a strategy must know about one micro-batch."""
 
@@ -23,7 +23,7 @@ class Pass:
     may_overlap: bool
     """On all ranks it is a real batch, and none will be repeated, so gradients may be sent during backward."""
     has_weight: bool
-    """False for a stand-in, and for a batch without labels. It must leave the gradients as they were."""
+    """False for a stand-in, and for a batch that the loss cannot use. It must leave the gradients as they were."""
 
 
 class Strategy:
@@ -126,7 +126,9 @@ class Strategy:
 
     def broadcast_weights(self, source: int) -> None:
         model = self.trainer.model
-        self.group.broadcast("the best model's weights", [*model.parameters(), *model.buffers()], source)
+        saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+        buffers = [buffer for buffer in model.buffers() if id(buffer) in saved]  # a cache may differ in shape by rank
+        self.group.broadcast("the best model's weights", [*model.parameters(), *buffers], source)
 
     def release_model(self) -> None:
         """Drop the model and all that was built on it, so that the next trial has the memory."""

@@ -35,7 +35,10 @@ class DDPStrategy(Strategy):
             internals.note_wrapper(trainer)
         self._reducer = reducer = Reducer.of(trainer.model_wrapped)
         ignored = set(reducer.wrapper.parameters_to_ignore) if reducer else set()
-        self._buffers = Buffers(trainer.model, ignored) if trainer.args.ddp_broadcast_buffers is not False else None
+        shares_buffers = (
+            reducer.wrapper.broadcast_buffers if reducer else trainer.args.ddp_broadcast_buffers is not False
+        )
+        self._buffers = Buffers(trainer.model, ignored) if shares_buffers else None
         local = {id(parameter) for name, parameter in trainer.model.named_parameters() if name in ignored}
         self._parameters = [parameter for parameter in self.parameters() if id(parameter) not in local]
         self._keep_outside_parameters_equal()
