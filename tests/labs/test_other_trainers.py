@@ -26,11 +26,11 @@ def rows(kind, count):
     return datasets.Dataset.from_list([row(n) for n in range(count)])
 
 
-def build(kind, folder, stock=False, eval_rows=8, **changes):
+def build(kind, folder, stock=False, eval_rows=8, cached=False, **changes):
     import sentence_transformers as st
     import transformers
     import trl
-    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+    from sentence_transformers.sentence_transformer import losses
 
     base = st.SentenceTransformerTrainingArguments if kind == "SentenceTransformer" else getattr(trl, f"{kind}Config")
     config = (base if stock else type("Config", (DDPArgumentsMixin, base), {}))(**SETTINGS | changes)
@@ -39,7 +39,9 @@ def build(kind, folder, stock=False, eval_rows=8, **changes):
     transformers.set_seed(0)
     if kind == "SentenceTransformer":
         model = st.SentenceTransformer(folder, device="cpu")
-        return st.SentenceTransformerTrainer(model, loss=MultipleNegativesRankingLoss(model), **given)
+        plain, caching = losses.MultipleNegativesRankingLoss, losses.CachedMultipleNegativesRankingLoss
+        loss = caching(model, mini_batch_size=1) if cached else plain(model)
+        return st.SentenceTransformerTrainer(model, loss=loss, **given)
     return getattr(trl, f"{kind}Trainer")(folder, **given)
 
 
@@ -69,6 +71,16 @@ def test_it_trains_as_in_stock_and_evaluates_any_number_of_rows(ranks, folder, k
         same = {"per_device_eval_batch_size": 2, "dataloader_drop_last": kind == "SentenceTransformer"}
         alone = lambda rank: build(kind, folder, eval_rows=7, **same).evaluate()["eval_loss"]  # noqa: E731
         assert loss == close_to(ranks.agreed(alone, 1, deadline=300))
+
+
+def test_a_cached_loss_trains_as_the_plain_one_does_in_stock(ranks, folder):
+    def train(**changes):
+        trainer = build("SentenceTransformer", folder, gradient_accumulation_steps=2, **changes)
+        trainer.train()
+        return weights(trainer.model)
+
+    cached, plain = ranks.agreed(lambda rank: (train(cached=True), train(stock=True)), 3, deadline=300)
+    assert cached == close_to(plain)
 
 
 @pytest.mark.parametrize(
