@@ -11,7 +11,8 @@ import torch
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.environments import network
 
-_BLOCK_BYTES = 4 << 20  # tensors pass through in pieces, so that this is all the memory that a rank adds
+# Tensors pass through in pieces, so a block is all the memory that a rank adds. Smaller blocks are slower.
+_BLOCK_BYTES = 2 << 20
 _ALIGNMENT = 64
 _POLL_MS = 50
 
