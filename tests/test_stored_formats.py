@@ -1,4 +1,4 @@
-"""What the release at commit 794a2f8 stored, and the names that it had, still work."""
+"""What earlier releases stored, and the names that they had, still work."""
 
 import json
 import pickle
@@ -8,34 +8,50 @@ from pathlib import Path
 import pytest
 
 import hf_ddp_ext
+from hf_ddp_ext.search import recovery
 from stored import make
 from toys import close_to
 
 
-@pytest.fixture
-def expected(ranks):
-    with tarfile.open(Path(make.__file__).with_name("format-1.tar.gz")) as archive:
-        archive.extractall(ranks.folder, filter="data")
-    return json.loads((ranks.folder / "expected.json").read_text())
+def unpack(version, folder):
+    with tarfile.open(Path(make.__file__).with_name(f"format-{version}.tar.gz")) as archive:
+        archive.extractall(folder, filter="data")
+    return json.loads((folder / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("kind", ["own", "split"])
-def test_a_preempted_run_goes_on_with_the_evaluation_that_it_owed(ranks, expected, kind):
-    weights, evaluated_at = ranks.agreed(lambda rank: make.train(rank, kind, resume=True))
-    assert weights == close_to(expected[kind][0]) and evaluated_at[:4] == expected[kind][1][:4]
+def shorten_leases():
+    """The stored studies' jobs ran on another machine."""
+    recovery.LEASE_S, recovery.RENEW_S = 1, 0.2
 
 
-def test_a_study_goes_on_from_its_interrupted_trials_checkpoint_and_keeps_its_unit(ranks, expected):
+@pytest.mark.parametrize("version", [1, 2])
+def test_preempted_runs_and_an_interrupted_search_go_on_from_their_checkpoints(ranks, version):
     def body(rank):
-        from hf_ddp_ext.search import recovery
+        shorten_leases()
+        return {kind: make.train(rank, kind, resume=True) for kind in ("own", "split")}, make.search(rank)
 
-        recovery.LEASE_S, recovery.RENEW_S = 1, 0.2  # its job ran on another machine
-        return make.search(rank)
-
-    trials, steps = ranks.agreed(body)
+    expected = unpack(version, ranks.folder)
+    runs, (trials, steps) = ranks.agreed(body)
+    assert "is not used" not in ranks.output
+    for kind, (weights, evaluated_at) in runs.items():  # each still owed an evaluation
+        assert weights == close_to(expected[kind][0]) and evaluated_at[:4] == expected[kind][1][:4]
     assert steps[0] == (2, 5)
     for (value, reported), (stored_value, stored_steps) in zip(trials, expected["search"], strict=True):
         assert value == close_to(stored_value) and reported == stored_steps
+
+
+def test_studies_of_optimize_go_on_from_their_checkpoints_and_paused_states(ranks):
+    def body(rank):
+        shorten_leases()
+        return {name: make.optimized(rank, name) for name in ("optimized", "scheduled")}
+
+    expected = unpack(2, ranks.folder)
+    assert len(list(ranks.folder.glob("scheduled/*/.paused-*"))) >= 2
+    results = ranks.agreed(body)
+    for name, (scores, _) in results.items():
+        assert dict(scores) == close_to(dict(expected[name]))
+    assert results["optimized"][1][0] == (make.RATES[1], 5)
+    assert [rate for rate, step in results["scheduled"][1] if step == 1] == [make.RATES[-1]]
 
 
 def test_earlier_import_paths():

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import damage
 import lab
 import sharding
 import toys
@@ -178,3 +179,13 @@ def test_the_private_parts_that_we_use_are_there(ranks, strategy):
         assert trained.accelerator.state.deepspeed_plugin.hf_ds_config.mismatches == []
 
     ranks.run(body)
+
+
+@each("fsdp2", "fsdp2 in parts", "zero2", "zero3")
+def test_each_damaged_file_of_a_checkpoint_is_noticed(ranks, strategy):
+    def body(rank):
+        build(strategy, model(), max_steps=2, save_strategy="steps", save_steps=1).train()
+        return damage.files_that_go_unnoticed("out")
+
+    # Beside sharded weights, Trainer saves a plain copy from which it does not resume.
+    assert ranks.agreed(body, 3) <= {"model.safetensors", "generation_config.json"}

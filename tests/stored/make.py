@@ -1,12 +1,14 @@
 """The jobs whose files are kept in this folder, to show that what an earlier release stored still opens.
 
-`format-1.tar.gz` holds what `python tests/stored/make.py` wrote with the package at commit 794a2f8. The script
-refuses to overwrite it.
+`python tests/stored/make.py N` writes `format-N.tar.gz`, and refuses to overwrite it. Format 1 was written with the
+package at commit 794a2f8, and format 2 with the one at be4a53a.
 """
 
+import io
 import json
 import os
 import signal
+import socket
 import sys
 import tarfile
 import tempfile
@@ -18,6 +20,10 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import toys
 from harness import Ranks
+from hf_ddp_ext import PruningCallback, optimize
+from hf_ddp_ext.environments import network
+
+RATES = [0.002, 0.08, 0.03, 0.005]
 
 
 def train(rank, kind, stop=None, resume=None):
@@ -52,20 +58,85 @@ def search(rank, stop=None, storage="study.log"):
     return [[trial.value, sorted(trial.intermediate_values)] for trial in done], steps
 
 
-def main():
+def optimized(rank, name, stop=None, stored=True):
+    """A study of `optimize`, with the scheduler if `name` is "scheduled". `stop` comes in its last trial."""
+    steps, is_scheduled = [], name == "scheduled"
+    rates = RATES if is_scheduled else RATES[:2]
+
+    def objective(trial):
+        rate = trial.suggest_categorical("rate", rates)
+
+        def step(state, control):
+            steps.append((rate, state.global_step))
+            if stop and rank == 1 and steps[-1] == (rates[-1], 1 if is_scheduled else 5):
+                os.kill(os.getpid(), stop)
+
+        saving = {} if is_scheduled else {"save_strategy": "steps", "save_steps": 4, "save_total_limit": 1}
+        settings = toys.EVALUATING | saving | {"max_steps": 16, "learning_rate": rate, "output_dir": name}
+        callbacks = [PruningCallback(trial, "eval_loss"), toys.On(step_end=step)]
+        trainer = toys.trainer(toys.Regressor(dropout=0.3), callbacks=callbacks, **settings)
+        trainer.train()
+        return trainer.evaluate()["eval_loss"]
+
+    options = {"storage": f"{name}.log" if stored else None, "scheduler": "halving" if is_scheduled else None}
+    sampler = _InOrder(rates)
+    study = optimize(objective, max_trials=len(rates), sampler=sampler, load_if_exists=True, **options)
+    return sorted(
+        [trial.params["rate"], trial.value] for trial in study.trials if trial.state.name == "COMPLETE"
+    ), steps
+
+
+class _InOrder(optuna.samplers.RandomSampler):
+    def __init__(self, rates):
+        super().__init__()
+        self.rates = rates
+
+    def sample_independent(self, study, trial, name, distribution):
+        return self.rates[trial.number]
+
+
+def on_another_host(job):
+    """Keep this machine's name out of what the job stores."""
+
+    def body(rank):
+        socket.gethostname = network.machine = lambda: "another host"
+        return job(rank)
+
+    return body
+
+
+def pack(path, folder, names):
+    """Leave out the arguments' pickles, and whatever else tells of this machine."""
+    with tarfile.open(path, "x:gz") as archive:
+        for file in sorted(each for name in names for each in (Path(folder, name), *Path(folder, name).rglob("*"))):
+            if file.is_file() and file.name not in ("training_args.bin", "hf_ddp_ext_report.json"):
+                data = file.read_bytes()
+                if file.suffix in (".log", ".json"):
+                    data = data.replace(f"{folder}/".encode(), b"")
+                entry = tarfile.TarInfo(file.relative_to(folder).as_posix())
+                entry.size = len(data)
+                archive.addfile(entry, io.BytesIO(data))
+
+
+def main(version):
     with tempfile.TemporaryDirectory() as unbroken, tempfile.TemporaryDirectory() as folder:
+
+        def interrupt(job):
+            assert all(Ranks(folder).launch(on_another_host(job)).codes)
+
         expected = {"search": Ranks(unbroken).agreed(lambda rank: search(rank, storage=None))[0]}
-        Ranks(folder).launch(lambda rank: search(rank, signal.SIGKILL))
+        interrupt(lambda rank: search(rank, signal.SIGKILL))
         for kind in ("own", "split"):
             expected[kind] = Ranks(unbroken).agreed(lambda rank, kind=kind: train(rank, kind))
-            Ranks(folder).launch(lambda rank, kind=kind: train(rank, kind, signal.SIGTERM))
+            interrupt(lambda rank, kind=kind: train(rank, kind, signal.SIGTERM))
+        for name in ("optimized", "scheduled"):
+            expected[name] = Ranks(unbroken).agreed(lambda rank, name=name: optimized(rank, name, stored=False))[0]
+            interrupt(lambda rank, name=name: optimized(rank, name, signal.SIGKILL))
         Path(folder, "expected.json").write_text(json.dumps(expected))
-        with tarfile.open(Path(__file__).with_name("format-1.tar.gz"), "x:gz") as archive:
-            for name in ("expected.json", "study.log", "out/run-0", "out/run-1", "own", "split"):
-                archive.add(
-                    Path(folder, name), name, filter=lambda each: None if "training_args" in each.name else each
-                )
+        names = ["expected.json", "study.log", "out", "own", "split"]
+        names += ["optimized.log", "optimized", "scheduled.log", "scheduled"]
+        pack(Path(__file__).with_name(f"format-{version}.tar.gz"), folder, names)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -21,6 +21,10 @@ from hf_ddp_ext.monitor.status import Status
 FILE_NAME = "hf_ddp_ext_report.json"
 FORMAT_VERSION = 1
 _INTERNAL_FIELDS = ("likeness", "verdict", "frozen")
+_FULL_DISK_WORDS = (
+    *("No space left on device", "Disk quota exceeded", "File too large", "disk is full"),
+    *("PytorchStreamWriter failed writing file", "] . unexpected pos "),
+)
 MEMORY_ADVICE = (
     "Lower per_device_train_batch_size and raise gradient_accumulation_steps to match, or set "
     "auto_find_batch_size=True or gradient checkpointing."
@@ -144,9 +148,9 @@ class RankFailure(RuntimeError):
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """safetensors and SQLite raise errors of their own, which have only the text."""
-    by_number = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return by_number or any(words in str(error) for words in ("No space left on device", "disk is full"))
+    """A quota or a limit on a file's size counts too. safetensors, SQLite and torch.save give only a text."""
+    by_number = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return by_number or any(words in str(error) for words in _FULL_DISK_WORDS)
 
 
 def without_blocking(write: Callable[[], None]) -> None:

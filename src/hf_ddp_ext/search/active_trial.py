@@ -10,6 +10,7 @@ import optuna
 import torch
 
 from hf_ddp_ext.monitor.job import Agreed, Job
+from hf_ddp_ext.monitor.report import is_disk_full
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.search import folders
 from hf_ddp_ext.search.messages import Order, Outcome
@@ -93,7 +94,7 @@ class ActiveTrial:
         if isinstance(error, optuna.TrialPruned):
             return "pruned"
         is_caught = isinstance(error, self.options.catch) and not isinstance(error, SearchRefused | StorageError)
-        return "caught" if is_caught and _device_works() else "raise"
+        return "caught" if is_caught and not is_disk_full(error) and _device_works() else "raise"
 
     def _failed(self, error: BaseException) -> Outcome:
         report = self.job.fail(error, self._verdict(error))

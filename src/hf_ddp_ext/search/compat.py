@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import optuna
 from optuna.distributions import BaseDistribution
+from optuna.storages.journal import JournalFileBackend
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
@@ -192,6 +193,21 @@ def file_of(study: optuna.Study) -> Path | None:
         else getattr(backend, "_file_path", None)
     )
     return Path(name) if name and not is_in_memory(study) else None
+
+
+def plain_journal(holder: object) -> tuple[optuna.storages.JournalStorage, Path, Any] | None:
+    """Return the storage, its file and its lock, if this is one of Optuna's own journal files or a study in one."""
+    storage = holder._storage if isinstance(holder, optuna.Study) else holder
+    if not isinstance(storage, optuna.storages.JournalStorage):
+        return None
+    backend = storage._backend
+    if isinstance(backend, JournalFileBackend) and type(backend).__module__.startswith("optuna."):
+        return storage, Path(backend._file_path), backend._lock
+    return None
+
+
+def replace_backend(storage: optuna.storages.JournalStorage, backend: JournalFileBackend, patcher: Patcher) -> None:
+    patcher.set(storage, "_backend", backend)
 
 
 def tell_accelerate(rank: int, size: int) -> None:

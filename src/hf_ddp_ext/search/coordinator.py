@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 from hf_ddp_ext.distributed.store import Store
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.monitor.report import Report
+from hf_ddp_ext.monitor.report import RankFailure, Report, is_disk_full
 from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.search import choices, compat, folders, storage
 from hf_ddp_ext.search.describe import best_trials
@@ -219,6 +219,7 @@ class Coordinator:
         trial, report, attrs = served.trial, outcome.report, {}
         state, values = TrialState.FAIL, None
         is_others_fault = report is not None and (report == self.failure or report.is_interrupt)
+        is_others_fault |= report is not None and is_disk_full(RankFailure.of(report))
         if report and report.verdict == "raise":
             self._fail(report)
         if outcome.end == "preempted" or is_others_fault:

@@ -1,10 +1,13 @@
 """The jobs that work on a study, as others see them in its system attributes, and asking them to stop.
 
 A job's lease is under "hf_ddp_ext:job:ID". A request to stop is under "hf_ddp_ext:stop", and names the jobs that it
-is for, so that a later job goes on with the study.
+is for, so that a later job goes on with the study. A job that cannot write its end to the study's file, as on a
+full disk, leaves an empty file beside it, which needs no room.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import optuna
@@ -22,7 +25,34 @@ Lease = dict[str, Any]
 def leases(study: optuna.Study) -> dict[str, Lease]:
     """Return the lease of each job that has ever begun a trial, by the job's id."""
     attrs = compat.study_attrs(study)
-    return {key.removeprefix(LEASE): lease for key, lease in attrs.items() if key.startswith(LEASE)}
+    stored = {key.removeprefix(LEASE): lease for key, lease in attrs.items() if key.startswith(LEASE)}
+    marked = [job for job, lease in stored.items() if not lease["ended"] and _has_end_mark(study, job)]
+    return stored | {job: stored[job] | {"ended": True} for job in marked}
+
+
+def mark_end(study: optuna.Study, job: str) -> None:
+    """Say that a job has ended, when that cannot be written to its lease."""
+    if mark := _end_mark(study, job):
+        with suppress(OSError):
+            mark.touch()
+
+
+def record_marked_ends(study: optuna.Study) -> None:
+    """Move what `mark_end` has left into the leases."""
+    for job, lease in leases(study).items():
+        if (mark := _end_mark(study, job)) and mark.exists():
+            compat.set_study_attr(study, LEASE + job, lease)
+            mark.unlink(missing_ok=True)
+
+
+def _end_mark(study: optuna.Study, job: str) -> Path | None:
+    path = compat.file_of(study)
+    return path and path.with_name(f".{path.name}.hf_ddp_ext-ended-{job}")
+
+
+def _has_end_mark(study: optuna.Study, job: str) -> bool:
+    mark = _end_mark(study, job)
+    return mark is not None and mark.exists()
 
 
 def is_known_alive(lease: Lease) -> bool | None:

@@ -9,7 +9,6 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import optuna
@@ -63,6 +62,7 @@ class TrialRecovery:
                 if trial.state == TrialState.RUNNING and record_of(trial).get("paused"):
                     self._bury(trial)
             return
+        jobs.record_marked_ends(self._study)
         while self._sweep():
             say_once(
                 f"A trial is marked as running on another host. Waiting up to {LEASE_S:g} s to see if it is alive."
@@ -80,8 +80,10 @@ class TrialRecovery:
         self._closed.set()
         if self._renewer.is_alive():
             self._renewer.join()
-            with suppress(Exception):  # the storage may be the reason for closing
+            try:
                 self._renew(ended=True)
+            except Exception:  # the storage may be the reason for closing
+                jobs.mark_end(self._study, self._id)
 
     def look_for_dead_jobs(self) -> None:
         if self._lasting and time.monotonic() - self._swept > RENEW_S:
@@ -166,7 +168,7 @@ class TrialRecovery:
                 alive = self._is_alive(owner, leases[owner])
                 undecided |= alive is None
                 if alive is False:
-                    self._bury(trial)
+                    self._bury(trial, has_died=not leases[owner]["ended"])
         return undecided
 
     def _is_alive(self, owner: str, lease: dict[str, Any]) -> bool | None:
@@ -183,23 +185,25 @@ class TrialRecovery:
             return False
         return True if owner in self._proven_alive else None
 
-    def _bury(self, trial: FrozenTrial) -> None:
+    def _bury(self, trial: FrozenTrial, has_died: bool = True) -> None:
+        """A job that ended in order leaves a trial running if its disk was full. That uses up no try."""
         record = record_of(trial)
         if record.get("paused") and self._adopts:
             self.note(trial, job=self._id)
             self.adopted.append(compat.frozen(self._study, trial))
             return
-        deaths = record.get("deaths", 0) + (not (record.get("spared") or record.get("paused")))
+        is_suspect = has_died and not (record.get("spared") or record.get("paused"))
+        deaths, end = record.get("deaths", 0) + is_suspect, "died" if has_died else "ended"
         again = deaths < MOST_TRIES and "given_up" not in record
         fate = "It runs again with the same values." if again else f"It is given up after {MOST_TRIES} tries."
         fate = record.get("given_up", fate)
         try:
             self.note(trial, deaths=deaths, replaced=again)
-            compat.set_attrs(self._study, trial, {"failure": f"Interrupted: its job died. {fate}"}, {})
+            compat.set_attrs(self._study, trial, {"failure": f"Interrupted: its job {end}. {fate}"}, {})
             compat.mark_failed(self._study, trial)
         except RuntimeError:
             return  # another job was first
-        logger.warning(f"Trial {trial.number} was running when its job died. {fate}")
+        logger.warning(f"Trial {trial.number} was running when its job {end}. {fate}")
         if again:
             self.queue_again(compat.frozen(self._study, trial))
 

@@ -16,7 +16,7 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import RankFailure, Report
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search import compat, folders, progress, recovery, rpc, storage
+from hf_ddp_ext.search import compat, folders, journal_file, progress, recovery, rpc, storage
 from hf_ddp_ext.search.active_trial import ActiveTrial
 from hf_ddp_ext.search.coordinator import Coordinator
 from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome, PausedState, Wait
@@ -103,6 +103,7 @@ class Search:
         patcher.enter_context(progress.quiet_optuna())
         compat.hide_other_bars(patcher)
         if job.rank == 0:
+            journal_file.protect(options.study or options.storage, patcher, job.progress)
             study = options.study or storage.open_study(options, job.progress)
             compat.prepare(study)
             self._coordinator = coordinator = Coordinator(study, options, job, groups, self._keys, self._as_lines)

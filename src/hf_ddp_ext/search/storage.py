@@ -1,5 +1,6 @@
 """Opening the study."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -82,6 +83,7 @@ def naming_faults(study: optuna.Study) -> Iterator[None]:
         if path is None or isinstance(error, StorageError) or not is_disk_full(error):
             raise
         raise StorageError(
+            errno.ENOSPC,
             f"The disk that holds the study's file {path} is full. The finished trials are kept. Make room, and go on "
-            "with load_if_exists=True."
+            "with load_if_exists=True.",
         ) from error

@@ -8,9 +8,9 @@ from hf_ddp_ext.trainer.strategies import Strategy
 
 
 def load(strategy: Strategy, stock_load: Callable[[], None]) -> bool:
-    """Load the best checkpoint if this rank can see it, and return whether it could."""
+    """Load the best checkpoint if this rank can see its weights, and return whether it could."""
     checkpoint = strategy.trainer.state.best_model_checkpoint
-    if checkpoints.step_of(checkpoint) is None:
+    if not checkpoints.has_weights(checkpoint):
         return False
     weights.load(strategy.trainer, checkpoint, stock_load)
     weights.load_named_adapters(strategy.trainer.model, checkpoint)
@@ -20,7 +20,7 @@ def load(strategy: Strategy, stock_load: Callable[[], None]) -> bool:
 def share(strategy: Strategy, has_loaded: bool) -> None:
     """Collective: give all ranks the weights of the lowest rank that has loaded them."""
     state, group = strategy.trainer.state, strategy.group
-    held = state.best_model_checkpoint
+    held = state.best_model_checkpoint if has_loaded else None
     if not strategy.is_sharded:
         loaded = group.all_gather_object("the best checkpoint", held if has_loaded else None)
         held = next(filter(None, loaded), None)
@@ -29,7 +29,13 @@ def share(strategy: Strategy, has_loaded: bool) -> None:
             strategy.broadcast_weights(loaded.index(held))
     step = checkpoints.step_of(held) if held else state.global_step
     if group.rank == 0 and state.best_global_step not in (None, step) and step is not None:
+        is_damaged = state.best_model_checkpoint and not held
+        remedy = (
+            f"Files of {state.best_model_checkpoint} are missing or cut short. Train again to get them back."
+            if is_damaged
+            else "Set save_steps equal to eval_steps, or use save_strategy='best'."
+        )
         logger.warning(
             f"The best evaluation was at step {state.best_global_step}, which has no checkpoint, so the model holds "
-            f"the weights of step {step}. Set save_steps equal to eval_steps, or use save_strategy='best'."
+            f"the weights of step {step}. {remedy}"
         )

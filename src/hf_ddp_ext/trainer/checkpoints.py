@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.log import name_ranks
+from hf_ddp_ext.log import logger, name_ranks
 from hf_ddp_ext.monitor.report import RankFailure, is_disk_full
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import models, patches, weights
+from hf_ddp_ext.trainer import checkpoint_files, models, patches, weights
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.resume_state import ResumeState
 from hf_ddp_ext.trainer.strategies import Strategy
@@ -21,10 +21,12 @@ from hf_ddp_ext.trainer.strategies import Strategy
 _STATE_FILE = "trainer_state.json"
 _STAGING = ".partial-checkpoint"
 _OWNER_FILE = ".owner"
+_FILES_OF_THE_SAVING_RANK = (_STATE_FILE, checkpoint_files.LIST_FILE, checkpoint_files.ARGUMENTS_FILE, "scheduler.pt")
+_CHOICE = "the choice of a checkpoint"
 
 
 def step_of(checkpoint: str | Path) -> int | None:
-    """Return None unless the checkpoint is whole. Trainer writes this file last."""
+    """Return None unless the checkpoint was written to its end. Trainer writes this file last."""
     try:
         return int(json.loads(Path(checkpoint, _STATE_FILE).read_text(encoding="utf-8"))["global_step"])
     except (OSError, ValueError, KeyError):
@@ -38,33 +40,86 @@ def stamp(checkpoint: Path) -> str:
     return checkpoint.name
 
 
-def latest(group: Group, folders: Sequence[str], usable: Callable[[Path], bool] = bool) -> tuple[str | None, list[int]]:
-    """Collective: return the last whole checkpoint that all ranks have, and the ranks that have any."""
-    for hidden in (Path(folder, _STAGING) for folder in folders):
-        with suppress(OSError):
-            for staging in (hidden, *hidden.glob("checkpoint-*")):
-                if (step := step_of(staging)) is not None:  # the job was killed between finishing it and renaming it
-                    staging.rename(hidden.with_name(f"checkpoint-{step}"))
-    group.barrier("the choice of a checkpoint")
-    paths = [path for folder in folders if Path(folder).is_dir() for path in Path(folder).iterdir()]
-    named = [path for path in paths if re.fullmatch(r"checkpoint-\d+", path.name) and usable(path)]
-    whole = {step: str(path) for path in named if (step := step_of(path)) is not None}
-    steps = group.all_gather_object("the choice of a checkpoint", sorted(whole))
-    common = set(whole).intersection(*steps)
-    return whole[max(common)] if common else None, [rank for rank, found in enumerate(steps) if found]
+def is_whole(checkpoint: str | Path) -> bool:
+    """Tell whether no file is missing or cut on this host's disk. After `save_only_model`, none is. Not collective."""
+    return step_of(checkpoint) is not None and not checkpoint_files.damaged(Path(checkpoint))
 
 
-def choose(group: Group, output_dir: str) -> str:
-    """Collective: do what `resume_from_checkpoint=True` asks for."""
-    checkpoint, holders = latest(group, [output_dir])
-    if checkpoint:
-        return checkpoint
-    if holders:
+def has_weights(checkpoint: str | Path) -> bool:
+    """Tell whether the model can be loaded, even if the optimizer's files, say, have been deleted. Not collective."""
+    damaged = checkpoint_files.damaged(Path(checkpoint))
+    return step_of(checkpoint) is not None and not any(map(checkpoint_files.is_for_weights, damaged))
+
+
+def latest(group: Group, folders: Sequence[str], usable: Callable[[Path], bool] = bool) -> str | None:
+    """Collective: return the last checkpoint from which all ranks can go on as an unbroken run would have."""
+    found = {place: path for place, path in _find(group, folders).items() if usable(path)}
+    places = group.all_gather_object(_CHOICE, sorted(found))
+    return _last_sound(group, [found[place] for place in sorted(set(found).intersection(*places))], needs_best=True)
+
+
+def choose(group: Group, output_dir: str) -> str | None:
+    """Collective: do what `resume_from_checkpoint=True` asks for. Return None if every checkpoint is damaged."""
+    found = _find(group, [output_dir])
+    places = group.all_gather_object(_CHOICE, sorted(found))
+    if common := sorted(set(found).intersection(*places)):
+        # People copy only the last checkpoint to another machine, so the best one's folder may be absent.
+        return _last_sound(group, [found[place] for place in common], needs_best=False)
+    if holders := [rank for rank, held in enumerate(places) if held]:
         raise ValueError(
             f"No checkpoint in {output_dir} is visible to all ranks; only {name_ranks(holders)} can see any. Copy it "
             "to every host, and use a shared disk or save_on_each_node=True."
         )
     raise ValueError(f"No valid checkpoint found in output directory ({output_dir})")
+
+
+def _find(group: Group, folders: Sequence[str]) -> dict[tuple[int, int], Path]:
+    """Collective: return this host's checkpoints, damaged ones too, by their step and the index of their folder."""
+    for hidden in (Path(folder, _STAGING) for folder in folders):
+        with suppress(OSError):
+            for staging in (hidden, *hidden.glob("checkpoint-*")):
+                if (step := step_of(staging)) is not None:  # the job was killed between finishing it and renaming it
+                    staging.rename(hidden.with_name(f"checkpoint-{step}"))
+    group.barrier(_CHOICE)
+    found = {}
+    for index, folder in enumerate(folders):
+        for path in Path(folder).glob("checkpoint-*"):
+            if (match := re.fullmatch(r"checkpoint-(\d+)", path.name)) and _is_checkpoint(path):
+                found[int(match[1]), index] = path
+    return found
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """A host that keeps no checkpoints has such a folder too, with only the files of its own ranks."""
+    return any((folder / name).exists() for name in _FILES_OF_THE_SAVING_RANK)
+
+
+def _last_sound(group: Group, candidates: list[Path], needs_best: bool) -> str | None:
+    """Collective. All ranks give the same checkpoints, in the order of their steps."""
+    for checkpoint in reversed(candidates):
+        faults = group.all_gather_object(_CHOICE, _fault_of(checkpoint, group.rank, needs_best))
+        if not any(faults):
+            return str(checkpoint)
+        if group.rank == 0:
+            instead = "begins again" if checkpoint == candidates[0] else "goes on from an earlier checkpoint"
+            logger.warning(
+                f"{checkpoint} is not used, because {next(filter(None, faults))}. Training {instead}. To use it as it "
+                "is, give its path as resume_from_checkpoint."
+            )
+    return None
+
+
+def _fault_of(checkpoint: Path, rank: int, needs_best: bool) -> str | None:
+    damaged = [_STATE_FILE] if step_of(checkpoint) is None else checkpoint_files.damaged(checkpoint, rank)
+    if damaged:
+        return f"{', '.join(damaged[:5])} is missing or cut short"
+    best = json.loads((checkpoint / _STATE_FILE).read_text(encoding="utf-8")).get("best_model_checkpoint")
+    if not best or Path(best).name == checkpoint.name:
+        return None
+    # Trainer goes by the folder of that name in the present output_dir, if there is one.
+    present = [path for path in (checkpoint.with_name(Path(best).name), Path(best)) if path.is_dir()]
+    is_lost = not has_weights(present[0]) if present else needs_best
+    return f"the weights of its best checkpoint, {best}, are missing or cut short" if is_lost else None
 
 
 class CheckpointWriter:
@@ -104,9 +159,9 @@ class CheckpointWriter:
     def _naming_a_full_disk(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            # torch.save reports a full disk as an unexpected position in its file.
-            is_full = is_disk_full(error) or (self._staging.is_dir() and not shutil.disk_usage(self._staging).free)
+        except BaseException as error:  # the error of a sharded checkpoint is no Exception
+            has_no_room = self._staging.is_dir() and not shutil.disk_usage(self._staging).free
+            is_full = is_disk_full(error) or (isinstance(error, Exception) and has_no_room)
             if isinstance(error, RankFailure) or not is_full:
                 raise
             shutil.rmtree(self._hidden, ignore_errors=True)
@@ -135,6 +190,7 @@ class CheckpointWriter:
         if Path(json_path).parent != self.final:
             original(json_path)
         elif self._owns_folder or self._claim():
+            checkpoint_files.write_list(self._staging)
             with Patcher() as patcher:  # a pause or a SIGTERM must not fail on a metric that is an array
                 history = json.dumps(self._trainer.state.log_history, default=_as_json)
                 patcher.set(self._trainer.state, "log_history", json.loads(history))
@@ -163,7 +219,7 @@ def _rename(staging: Path, final: Path) -> None:
     shutil.rmtree(replaced, ignore_errors=True)
     if final.exists():
         # Keep what a callback or a subclass has put there for this step, but nothing of an older checkpoint.
-        is_checkpoint = step_of(final) is not None
+        is_checkpoint = step_of(final) is not None or (final / checkpoint_files.LIST_FILE).exists()
         for extra in final.iterdir():
             if not (staging / extra.name).exists() and (not is_checkpoint or extra.stat().st_mtime_ns >= began):
                 extra.rename(staging / extra.name)

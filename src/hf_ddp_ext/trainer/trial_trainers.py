@@ -19,6 +19,7 @@ from hf_ddp_ext.search.active_trial import ActiveTrial, SearchRefused
 from hf_ddp_ext.trainer import checkpoints, strategies
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.resume_state import FILE_PREFIX
 from hf_ddp_ext.trainer.rungs import Rungs
 from hf_ddp_ext.trainer.train_data import is_presharded, is_ray_shard
 
@@ -123,7 +124,9 @@ def training(trainer: Trainer, resume: str | Path | bool | None) -> Iterator[str
     trainers.trained.add(trainers.folders[trainer])
     trainers.current = weakref.ref(trainer)
     if active.order.folders:
-        resume = earlier_checkpoint(active, [trainer.args.output_dir]) or resume
+        # Scripts name the last checkpoint in their folder, which may be a damaged one of an earlier try.
+        is_own = isinstance(resume, str | Path) and Path(resume).parent == Path(trainer.args.output_dir)
+        resume = earlier_checkpoint(active, [trainer.args.output_dir]) or (None if is_own else resume)
     try:
         yield resume
     except Exception:
@@ -164,11 +167,12 @@ def earlier_checkpoint(active: ActiveTrial, folders: list[str]) -> str | None:
     def is_usable(checkpoint: Path) -> bool:
         # Without the optimizer, as after save_only_model, going on would not give the same weights.
         has_optimizer = any(checkpoint.glob("optimizer*")) or any(checkpoint.glob("global_step*"))
-        return has_optimizer and checkpoints.stamp(checkpoint) not in active.order.strangers
+        lacks_bookmark = bool(active.order.leg) and not any(checkpoint.glob(f"{FILE_PREFIX}*"))
+        return has_optimizer and not lacks_bookmark and checkpoints.stamp(checkpoint) not in active.order.strangers
 
     leg = active.order.leg
     paused = [str(active.paused_folder(folder, leg.kept)) for folder in folders] if leg and leg.kept is not None else []
-    checkpoint, _ = checkpoints.latest(active.job.group, folders + paused, is_usable)
+    checkpoint = checkpoints.latest(active.job.group, folders + paused, is_usable)
     if checkpoint and active.is_leader and not (leg and leg.rung):
         logger.info(f"Trial {active.trial.number} goes on from {checkpoint}.")
     return checkpoint

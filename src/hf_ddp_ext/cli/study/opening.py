@@ -1,13 +1,11 @@
 """Finding the study that the command line names. Nothing is created, and looking changes nothing."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import optuna
-from optuna.storages import BaseStorage, JournalStorage, RDBStorage
-from optuna.storages.journal import JournalFileBackend
+from optuna.storages import BaseStorage, RDBStorage
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -26,8 +24,8 @@ def existing_study(location: str, name: str | None, writing: bool) -> Iterator[o
     try:
         storage = _database(_url(location)) if "://" in location else _file(Path(location).expanduser(), writing)
         yield optuna.load_study(study_name=_choose(optuna.get_all_study_names(storage), name), storage=storage)
-    except json.JSONDecodeError:
-        raise UsageError(f"A line of the journal in {location!r} is damaged. Remove it, or restore the file.") from None
+    except journal_file.DamagedJournal as error:
+        raise UsageError(str(error)) from None
     except OSError as error:
         raise UsageError(f"{error}. Check the path and its permissions.") from None
     except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
@@ -48,8 +46,7 @@ def _file(path: Path, writing: bool) -> BaseStorage:
         raise UsageError(f"{str(path)!r} is neither an Optuna journal nor an SQLite database. Name another file.")
     if kind == "sqlite":
         return _database(URL.create("sqlite", database=str(path)))
-    # A reader takes no lock, so it needs no right to write and never holds up the search.
-    return journal_file.journal(path) if writing else JournalStorage(JournalFileBackend(str(path)))
+    return journal_file.journal(path) if writing else journal_file.read_only(path)
 
 
 def _only_storage_in(folder: Path) -> Path:
