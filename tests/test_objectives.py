@@ -4,11 +4,10 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import optuna
 import pytest
-import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 
 import toys
@@ -43,10 +42,15 @@ def test_parallel_trials_refuse_a_stream_that_was_split_over_the_whole_job(ranks
         assert optimize(lambda trial: objective(trial, 1), 2, ranks_per_trial=1).best_value > 0
         with pytest.raises(ValueError, match="not sharded over the 1 rank"):
             optimize(lambda trial: objective(trial, 2), 2, ranks_per_trial=1, catch=Exception)
-        optimize(lambda _: trainer(ddp_presharded_data=True).train().training_loss, 2, ranks_per_trial=1)
 
-    outcome = ranks.launch(body)
-    assert outcome.codes == [0, 0] and "each trial sees only a part" in outcome.output
+        def presharded(rows):
+            return lambda _: trainer(train=rows, ddp_presharded_data=True).train().training_loss
+
+        assert len(optimize(presharded(points(40)), 4, ranks_per_trial=1).trials) == 4
+        with pytest.raises(ValueError, match="each sees only a part"):
+            optimize(presharded(points(40)[rank::2]), None, ranks_per_trial=1)
+
+    ranks.run(body)
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -160,16 +164,49 @@ def test_the_objectives_own_metrics_attribute_is_kept(ranks):
     assert "eval_loss" in ours and own == {"test_f1": 0.9}
 
 
-@pytest.mark.parametrize("slips", [False, True])
-def test_values_and_limits_that_have_no_effect_are_named(ranks, slips):
+def test_max_trials_is_not_cut_to_trainers_default_and_counts_may_come_from_numpy(ranks):
     def body(rank):
-        options = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 0.01})} if slips else {}
-        searched = searcher(options=options, train=points(8), max_steps=2)
-        limits = {} if slips else {"n_trials": None}
-        searched.hyperparameter_search(rate_space, max_trials=25, callbacks=[lambda study, _: study.stop()], **limits)
-        best = toys.study_of(searched).best_trial
-        searched.train(trial=best if slips else transformers.trainer_utils.BestRun("0", best.value, best.params))
+        searched = searcher(train=points(4), evaluation=points(4), max_steps=1)
+        searched.hyperparameter_search(rate_space, max_trials=np.int64(21))
+        counts = [len(toys.states(searched)), len(optimize(lambda trial: 0.25, np.int64(3)).trials)]
+        with pytest.raises(ValueError, match=r"\['learning_rate'\] would not be applied.*BestRun"):
+            searched.train(trial=toys.study_of(searched).best_trial)
+        return counts
 
-    outcome = ranks.launch(body, 1)
-    warnings = ["built without reading", "pass n_trials=None", "does not apply ['learning_rate']"]
-    assert outcome.codes == [0] and [each in outcome.output for each in warnings] == [slips] * 3
+    assert ranks.agreed(body, 1) == [21, 3]
+
+
+def test_a_trainer_without_the_callback_is_part_of_the_trial(ranks):
+    def body(rank, stock):
+        def objective(trial):
+            trained = trainer(stock=stock, learning_rate=[0.2, 1e-4][trial.number], **toys.KEEPING_BEST)
+            trained.train()
+            trial.set_user_attr("folder", Path(trained.args.output_dir).parts[1:])
+            return trained.evaluate()["eval_loss"]
+
+        trials = optimize(objective, 2, ranks_per_trial=1).trials
+        outside = trainer(stock=True)
+        assert outside.evaluate()["eval_loss"] != close_to(trainer().evaluate()["eval_loss"]), "it should be stock"
+        return [(trial.value, trial.user_attrs["folder"][1]) for trial in trials]
+
+    assert ranks.agreed(lambda rank: body(rank, True)) == ranks.agreed(lambda rank: body(rank, False))
+
+
+@pytest.mark.parametrize("scheduler", [None, "halving"])
+def test_pruning_waits_for_an_evaluation_that_has_its_metric(ranks, scheduler):
+    def body(rank):
+        def objective(trial, metric):
+            def late(outputs):
+                return {"error": float(trial.number)} if trained.state.global_step > 2 else {}
+
+            callbacks = [PruningCallback(trial, metric)]
+            trained = trainer(callbacks=callbacks, options={"compute_metrics": late}, **EVALUATING)
+            trained.train()
+            return trained.evaluate()["eval_error"]
+
+        study = optimize(lambda trial: objective(trial, "error"), 2, scheduler=scheduler)
+        with pytest.raises(ValueError, match=r"watches 'eval_eror'.*Did you mean 'eval_error'"):
+            optimize(lambda trial: objective(trial, "eval_eror"), 2, scheduler=scheduler)
+        return study.best_trial.number, min(study.best_trial.intermediate_values) > 2
+
+    assert ranks.agreed(body) == (0, True)

@@ -188,32 +188,6 @@ def test_values_are_applied_whole_and_taken_back(ranks):
     assert ranks.agreed(body) == [(0.5, 2, "cosine", 2, 0.25), (1, 1, "linear", 2, None)]
 
 
-def test_an_unused_key_is_reported_with_the_nearest_name(ranks):
-    def body(rank):
-        def space(trial):
-            return {name: trial.suggest_int(name, 2, 3) for name in ("lerning_rate", "width")}
-
-        searcher(lambda trial: Regressor(trial.params["width"] if trial else 2)).hyperparameter_search(
-            space, n_trials=2
-        )
-
-    ranks.run(body)
-    assert ranks.output.count("'lerning_rate'") == 1 and "Did you mean 'learning_rate'" in ranks.output
-    assert "'width'" not in ranks.output
-
-
-def test_minimising_accuracy_is_warned_about(ranks):
-    def body(rank, direction):
-        trainer = searcher(options={"compute_metrics": lambda prediction: {"accuracy": 0.5}})
-        trainer.evaluate()  # leaves a timing among the metrics, which must not count
-        return trainer.hyperparameter_search(rate_space, n_trials=1, direction=direction).objective
-
-    assert ranks.agreed(lambda rank: body(rank, "minimize")) == 0.5
-    assert "eval_accuracy" in ranks.output and "direction='maximize'" in ranks.output
-    ranks.run(lambda rank: body(rank, "maximize"))
-    assert "direction='maximize'" not in ranks.output
-
-
 def test_the_best_model_reaches_ranks_with_no_shared_disk(ranks):
     def body(rank):
         def model_init(trial):

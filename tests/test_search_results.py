@@ -96,9 +96,8 @@ def test_an_evaluation_before_training_is_not_the_score(ranks):
     def body(rank):
         trainer = searcher(eval_strategy="no", eval_on_start=True, **SGD)
         best = trainer.hyperparameter_search(fixed(learning_rate=0.1), n_trials=1)
-        assert not holds(trainer, best), "an untrained model has that score"
-        trainer.train(trial=best)
-        return holds(trainer, best)
+        untrained = searcher().evaluate()["eval_loss"]
+        return holds(trainer, best) and best.objective != close_to(untrained)
 
     assert ranks.agreed(body)
 
@@ -172,13 +171,11 @@ def test_a_searched_field_that_changes_nothing_is_refused(ranks, use, outcome):
 
 
 def test_a_study_begun_with_other_settings_gets_one_warning(ranks):
-    def body(rank, width, rows, **changes):
-        trainer = searcher(lambda: Regressor(width), train=points(rows), **changes)
-        trainer.hyperparameter_search(rate_space, n_trials=1, storage="study.log", load_if_exists=True)
+    def body(rank, **changes):
+        searcher(**changes).hyperparameter_search(rate_space, n_trials=1, storage="study.log", load_if_exists=True)
 
-    ranks.run(lambda rank: body(rank, 6, 40))
-    ranks.run(lambda rank: body(rank, 6, 40, learning_rate=0.5, per_device_train_batch_size=8), 1)
+    ranks.run(body)
+    ranks.run(lambda rank: body(rank, learning_rate=0.5, per_device_train_batch_size=8), 1)
     assert "other settings" not in ranks.output
-    ranks.run(lambda rank: body(rank, 7, 48, weight_decay=0.1))
-    assert ranks.output.count("other settings") == 1
-    assert all(f"\n  {name} " in ranks.output for name in ("model", "training rows", "weight_decay"))
+    ranks.run(lambda rank: body(rank, weight_decay=0.1))
+    assert ranks.output.count("other settings") == 1 and "\n  weight_decay " in ranks.output

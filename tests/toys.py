@@ -250,3 +250,7 @@ def padding_collator():
     return transformers.DataCollatorWithPadding(
         transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
     )
+
+
+def journal(path):
+    return optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(path)))

@@ -5,8 +5,11 @@ import dataclasses
 import inspect
 import math
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import SupportsIndex
 
 import torch
@@ -52,9 +55,15 @@ class DDPArgumentsMixin(DDPFields):
         post_init(self, super().__post_init__)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        """Pickled as the class it was mixed into, so that training_args.bin loads without this package."""
-        plain = next(cls for cls in type(self).__mro__ if not issubclass(cls, DDPFields))
-        return object.__new__, (plain,), vars(self)
+        """`torch.save` writes the class that this was mixed into, so training_args.bin loads without this package.
+
+        Any other pickle, as for a spawned worker, keeps a user's subclass if another process can import it.
+        """
+        cls: type = type(self)
+        caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+        if (caller and caller.f_globals.get("__name__") == "torch.serialization") or not _is_importable_subclass(cls):
+            cls = next(each for each in cls.__mro__ if not issubclass(each, DDPFields))
+        return object.__new__, (cls,), vars(self)
 
     def __copy__(self) -> "DDPArgumentsMixin":
         clone = object.__new__(type(self))
@@ -73,6 +82,15 @@ class DDPTrainingArguments(DDPArgumentsMixin, TrainingArguments):
 
 class DDPSeq2SeqTrainingArguments(DDPArgumentsMixin, Seq2SeqTrainingArguments):
     """Seq2SeqTrainingArguments for a script that runs unchanged as one process or as many."""
+
+
+def _is_importable_subclass(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
+    if cls.__module__ == __name__ or not hasattr(module, "__file__"):
+        return False
+    with suppress(AttributeError):
+        return attrgetter(cls.__qualname__)(module) is cls
+    return False
 
 
 def post_init(args: TrainingArguments, stock: Callable[[], None]) -> None:

@@ -14,7 +14,7 @@ from transformers.trainer_utils import BestRun, TrainOutput
 from hf_ddp_ext.environments import detect
 from hf_ddp_ext.environments.placement import SetupError
 from hf_ddp_ext.integrations import ray_train
-from hf_ddp_ext.trainer import calls, patches, search
+from hf_ddp_ext.trainer import calls, patches, search, trial_trainers
 from hf_ddp_ext.trainer.compat import contract
 from hf_ddp_ext.trainer.pruning import MetricPruner
 
@@ -22,14 +22,15 @@ from hf_ddp_ext.trainer.pruning import MetricPruner
 class DDPCallback(TrainerCallback):
     """Keeps a Trainer's ranks in step through training, evaluation and hyperparameter search.
 
-    Pass it in `callbacks=` or to `add_callback`, on every rank. A trainer without it is stock.
+    Pass it in `callbacks=` or to `add_callback`, on every rank. A trainer without it is stock, except inside the
+    objective of `optimize`.
     """
 
     study: optuna.Study | None = None
     """The last search's study: the real one on rank 0, and a copy in memory on the others."""
 
     def __init__(self) -> None:
-        _install()
+        install()
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: object) -> None:
         _refuse_unrelated_copies(args)
@@ -62,12 +63,13 @@ class PruningCallback(MetricPruner):
 
     def __init__(self, trial: optuna.trial.BaseTrial, metric: str) -> None:
         super().__init__(trial, metric)
-        _install()
+        install()
 
 
 def _is_guarded(trainer: Trainer) -> bool:
     callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
-    return any(isinstance(callback, DDPCallback | PruningCallback) for callback in callbacks)
+    has_callback = any(isinstance(callback, DDPCallback | PruningCallback) for callback in callbacks)
+    return has_callback or trial_trainers.is_in_an_objective()
 
 
 def _refuse_unrelated_copies(args: TrainingArguments) -> None:
@@ -78,7 +80,8 @@ def _refuse_unrelated_copies(args: TrainingArguments) -> None:
     if launched > 1 and args.world_size == 1:
         raise SetupError(
             f"This job has {launched} ranks, but {type(args).__name__} sees one, so each would train a copy of its "
-            "own. Use hf_ddp_ext.DDPTrainingArguments, or DDPArgumentsMixin for another class of arguments."
+            "own. Use hf_ddp_ext.DDPTrainingArguments, or DDPArgumentsMixin for another class of arguments. If a "
+            "library builds these arguments itself, as SetFit does, start the script with `hf-ddp run`."
         )
 
 
@@ -114,6 +117,6 @@ def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwa
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
     contract.check()
     patches.wrap_entry_points(SimpleNamespace(**vars(calls) | {"train": _train, "search": _search}), _is_guarded)

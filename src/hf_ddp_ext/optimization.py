@@ -1,7 +1,10 @@
 """`optimize`: an Optuna search over any function, on all ranks of a job."""
 
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from types import ModuleType
 from typing import Any
 
 import optuna
@@ -10,6 +13,7 @@ from hf_ddp_ext.distributed import compat, start, zero
 from hf_ddp_ext.integrations import ray_train
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor import job as jobs
+from hf_ddp_ext.patching import when_imported
 from hf_ddp_ext.search.coordinator import best_runs, why_none_succeeded
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Search
@@ -24,7 +28,7 @@ def optimize(
     objective, torch's default process group is the trial's group, and the value that its rank 0 returns is the score.
 
     Args:
-        objective: It may build any number of trainers with `DDPCallback`, or use plain `torch.distributed`.
+        objective: It may build any number of trainers, or use plain `torch.distributed`.
         n_trials: The most trials that this call runs. None sets no limit.
         **options: `direction`, and the options of `hyperparameter_search`, such as `pruner` and `ranks_per_trial`.
 
@@ -40,6 +44,7 @@ def optimize(
     if ray_train.in_worker():
         ray_train.keep_study(options)
     start.start_group_if_launched()
+    _watch_for_trainers()
     job = jobs.current()
     if not job.is_configured and job.size > 1:
         job.configure(None, compat.default_timeout())
@@ -55,3 +60,30 @@ def optimize(
     elif ray_train.in_worker():
         ray_train.report_best(runs if len(study.directions) > 1 else runs[0])
     return study
+
+
+@functools.cache
+def _watch_for_trainers() -> None:
+    """Make any Trainer a part of the trial that uses it. An objective that has none never imports transformers."""
+    if "transformers.trainer" in sys.modules:
+        _install()
+    else:
+        when_imported("transformers.trainer", _install_with_first_trainer)
+
+
+def _install_with_first_trainer(module: ModuleType) -> None:
+    """Our own modules cannot be imported yet, since it may be one of them that is importing transformers."""
+    stock = module.Trainer.__init__
+
+    @functools.wraps(stock)
+    def init(*args: object, **kwargs: object) -> None:
+        _install()
+        stock(*args, **kwargs)
+
+    module.Trainer.__init__ = init
+
+
+def _install() -> None:
+    from hf_ddp_ext import callback
+
+    callback.install()

@@ -7,15 +7,12 @@ CUDA_VISIBLE_DEVICES ahead of their imports. The classes are changed in place, s
 import copy
 import dataclasses
 import functools
-import importlib.util
 import inspect
-import sys
 import typing
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import TYPE_CHECKING
 
+from hf_ddp_ext.patching import when_imported
 from hf_ddp_ext.trainer.fields import DDPFields
 
 if TYPE_CHECKING:
@@ -31,41 +28,8 @@ _IS_OURS = "hf_ddp_ext_was_added"
 
 @functools.cache
 def install() -> None:
-    _when_imported("transformers.training_args", lambda module: _patch_arguments(module.TrainingArguments))
-    _when_imported("transformers.trainer", lambda module: _patch_trainer(module.Trainer))
-
-
-def _when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, action))
-
-
-class _AfterImport:
-    """An import finder that lets the others find one module, and calls `action` once that module has run."""
-
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self._name, self._action, self._is_asking = name, action, False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._name or self._is_asking:
-            return None
-        self._is_asking = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_asking = False
-        if spec and spec.loader:
-            stock = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                stock(module)
-                if module.__name__ == name:  # a loader may serve several modules
-                    self._action(module)
-
-            vars(spec.loader)["exec_module"] = exec_module
-        return spec
+    when_imported("transformers.training_args", lambda module: _patch_arguments(module.TrainingArguments))
+    when_imported("transformers.trainer", lambda module: _patch_trainer(module.Trainer))
 
 
 def _patch_arguments(base: type["TrainingArguments"]) -> None:

@@ -1,7 +1,7 @@
 """One trial, as each rank of its group runs it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -12,9 +12,11 @@ import torch
 from hf_ddp_ext.monitor.job import Agreed, Job
 from hf_ddp_ext.monitor.report import is_disk_full
 from hf_ddp_ext.monitor.signals import Preempted
-from hf_ddp_ext.search import folders
+from hf_ddp_ext.search import folders, goals
+from hf_ddp_ext.search.goals import Goal, Metric
 from hf_ddp_ext.search.messages import Order, Outcome
 from hf_ddp_ext.search.options import Options
+from hf_ddp_ext.search.refusals import SearchRefused
 from hf_ddp_ext.search.shared_trial import SharedTrial
 from hf_ddp_ext.search.storage import StorageError
 
@@ -28,10 +30,6 @@ class PrunedTogether(optuna.TrialPruned, Agreed):
 
 class Paused(PrunedTogether):
     """The scheduler has set the trial aside. If it is promoted, its objective is called again."""
-
-
-class SearchRefused(ValueError):
-    """The search cannot give a true result. It ends the search whatever `catch` says."""
 
 
 def current() -> "ActiveTrial | None":
@@ -49,6 +47,9 @@ class ActiveTrial:
         self.cleanup = ExitStack()
         """It closes when the trial has ended and its ranks are in step again, however it ended."""
         self.metrics: Mapping[str, object] | None = None
+        self.evaluations: Callable[[], Sequence[Sequence[Metric]]] = list
+        """Returns the metrics that the objective could see, among which its result is looked for."""
+        self._knows_score = self._knows_watched = False
         self.best_checkpoint: tuple[str, str, int] | None = None
         self.error: BaseException | None = None
         """What this rank raised, if that ends the search."""
@@ -88,7 +89,22 @@ class ActiveTrial:
             return Outcome("preempted")
         if self.has_paused:
             return Outcome("paused")
-        return Outcome("complete", _as_values(result), best_checkpoint=self.best_checkpoint)
+        values = _as_values(result)
+        if self.wants_goal and isinstance(values, list) and values:
+            first = result[0] if isinstance(result, list | tuple) else result
+            self.tell_goal(goals.of_value(first, self.evaluations()) if len(values) == 1 else Goal())
+        return Outcome("complete", values, best_checkpoint=self.best_checkpoint)
+
+    @property
+    def wants_goal(self) -> bool:
+        return self.is_leader and not self._knows_score
+
+    def tell_goal(self, goal: Goal) -> None:
+        """Tell the coordinator what is scored or reported, before it hears the value. It is not collective."""
+        if self.is_leader and not (self._knows_score if goal.is_score else self._knows_watched):
+            self.trial.tell(goal)
+            self._knows_score |= goal.is_score and goal.is_sure
+            self._knows_watched |= not goal.is_score
 
     def _verdict(self, error: BaseException) -> str:
         if isinstance(error, optuna.TrialPruned):

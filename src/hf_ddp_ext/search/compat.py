@@ -1,12 +1,15 @@
 """The private parts of Optuna that we use, and the places where a search must reach into other libraries."""
 
+import json
 import pickle
+import re
 import sqlite3
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import optuna
@@ -82,6 +85,46 @@ def study_attrs(study: optuna.Study) -> dict[str, Any]:
 
 def set_study_attr(study: optuna.Study, key: str, value: Any) -> None:
     study._storage.set_study_system_attr(study._study_id, key, value)
+
+
+def set_direction(study: optuna.Study, direction: str) -> bool:
+    """Change a study's one direction in place, which Optuna has no call for. Return False for other storages.
+
+    Creating the study anew would give it and its running trials other ids, which samplers refuse.
+    """
+    storage: Any = study._storage
+    backend, directions = getattr(storage, "_backend", storage), [StudyDirection[direction.upper()]]
+    if isinstance(storage, optuna.storages.InMemoryStorage):
+        storage._studies[study._study_id].directions = directions
+    elif isinstance(backend, optuna.storages.RDBStorage):
+        from optuna.storages._rdb.models import StudyDirectionModel
+        from sqlalchemy import update
+
+        change = update(StudyDirectionModel).filter_by(study_id=study._study_id).values(direction=directions[0])
+        with backend.engine.begin() as connection:
+            connection.execute(change)
+        if cached := getattr(storage, "_studies", {}).get(study._study_id):
+            cached.directions = directions
+    elif isinstance(backend, optuna.storages.journal.JournalFileBackend):
+        with optuna.storages.journal._file.get_lock_file(backend._lock):
+            _set_direction_in_journal(Path(backend._file_path), study.study_name, directions[0])
+        storage._replay_result.get_study(study._study_id)._directions = directions
+    else:
+        return False
+    study._directions = directions
+    return True
+
+
+def _set_direction_in_journal(path: Path, name: str, direction: StudyDirection) -> None:
+    """The direction is one digit, so the change is whole or absent, and needs no room on the disk.
+
+    Optuna logs each attempt to create a study, and heeds the first since the last deletion, so all are changed.
+    """
+    before_digit = f'"study_name":{json.dumps(name)},"directions":['.encode()
+    with path.open("r+b") as file:
+        for found in re.finditer(re.escape(before_digit), file.read()):
+            file.seek(found.end())
+            file.write(str(direction.value).encode())
 
 
 def left_in_grid(study: optuna.Study) -> int | None:
@@ -232,10 +275,15 @@ def hide_other_bars(patcher: Patcher) -> None:
         patcher.callback(datasets.enable_progress_bars)
 
 
-def running_trial(trial: object) -> dict[str, object] | None:
-    """Return the values of a plain Optuna trial, if that is what this is and it has not ended."""
-    is_running = type(trial) is optuna.Trial and frozen(trial.study, trial).state == TrialState.RUNNING
-    return trial.params if is_running else None  # type: ignore[attr-defined]
+def values_of_plain_trial(frame: FrameType | None) -> dict[str, object]:
+    """Return the values of the trial that Optuna's own `study.optimize` is running further up the stack, if any.
+
+    Only Optuna's frame is read. Before Python 3.13, reading a frame keeps a copy of its variables alive.
+    """
+    while frame is not None and frame.f_code is not optuna.study._optimize._run_trial.__code__:
+        frame = frame.f_back
+    trial = frame and frame.f_locals.get("trial")
+    return trial.params if isinstance(trial, optuna.Trial) else {}
 
 
 def redirect_stop(study: optuna.Study, stop: Callable[[], None], patcher: Patcher) -> None:

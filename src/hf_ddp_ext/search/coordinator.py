@@ -17,13 +17,18 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import RankFailure, Report, is_disk_full
 from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.search import choices, compat, folders, storage
+from hf_ddp_ext.search.changes import Changes, Inputs
 from hf_ddp_ext.search.describe import best_trials
+from hf_ddp_ext.search.direction import Direction, Recognizer
+from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.messages import (
+    Finding,
     Folder,
     Leg,
     NextTrial,
     Order,
     Outcome,
+    OwnRates,
     PausedState,
     Request,
     RungReached,
@@ -33,8 +38,9 @@ from hf_ddp_ext.search.messages import (
 from hf_ddp_ext.search.options import Options, directions_of
 from hf_ddp_ext.search.progress import Progress
 from hf_ddp_ext.search.recovery import TrialRecovery, record_of
+from hf_ddp_ext.search.refusals import SearchRefused, StudyRefused
 from hf_ddp_ext.search.scheduler import Scheduler
-from hf_ddp_ext.search.served_trial import ServedTrial
+from hf_ddp_ext.search.served_trial import Habits, ServedTrial
 from hf_ddp_ext.search.wave import Entry
 
 FREEING_LIMIT_S = 30.0
@@ -63,12 +69,14 @@ class Coordinator:
         self.error: BaseException | None = None
         """The failure's exception, if the study's own code raised it."""
         self.preempted = self._stopped = self._sampler_ran_out = False
-        self.choices: dict[str, list[object]] = {}
+        self.habits = Habits()
+        self._own_rates: list[OwnRates] = []
         self._started, self._began = 0, time.monotonic()
         self._orders = self._changes = 0
         self._running: dict[int, _Running] = {}
         self._given: dict[int, Order] = {}
         self._removed: dict[int, set[Folder | PausedState]] = {}
+        self._freed: dict[int, set[Folder]] = {}
         self._lock = threading.RLock()
         self.recovery = TrialRecovery(study, adopts=options.scheduler is not None)
         self.recovery.open(job.progress)
@@ -77,6 +85,13 @@ class Coordinator:
         self.recovery.outlook = self._progress.outlook
         deadline = None if options.timeout is None else self._began + options.timeout
         self.scheduler = Scheduler(self, len(groups), deadline, self._wake) if options.scheduler else None
+
+    def check_study(self, inputs: Inputs | None, recognize: Recognizer | None) -> None:
+        """Refuse, before any trial, a stored study that has the wrong direction or was begun with other inputs."""
+        self._direction = Direction(self.study, self._options, recognize)
+        self._inputs = Changes(self.study, self._options.allow_changes)
+        if inputs:
+            self._inputs.hear(inputs)
 
     def stop(self) -> None:
         """Stand in for `study.stop`, which works only inside `study.optimize`. Grids end by calling it too."""
@@ -101,11 +116,28 @@ class Coordinator:
             if isinstance(request, RungReached):
                 assert self.scheduler is not None
                 return self.scheduler.reach(request)
+            if isinstance(request, Finding):
+                self._hear(request)
+                return None
             for running in self._running.values():
                 if running.served.trial.number == request.number:
                     self._progress.hear(request)
-                    return running.served.answer(request)
+                    answer = running.served.answer(request)
+                    return False if request.name == "report_and_judge" and self._direction.misleads_pruner else answer
             raise RuntimeError(f"Trial {request.number} has ended, and can no longer be asked.")
+
+    def _hear(self, finding: Finding) -> None:
+        if isinstance(finding, Goal):
+            self._direction.hear(finding)
+        elif isinstance(finding, Inputs):
+            self._inputs.hear(finding)
+        elif any(each.rates == finding.rates and each.drawn != finding.drawn for each in self._own_rates):
+            raise SearchRefused(
+                f"The search draws {finding.name!r} for learning_rate, but the optimizer has the rates {finding.rates} "
+                "whatever is drawn, so it changes nothing. Build the optimizer with the rate that was drawn."
+            )
+        elif finding.is_unread:
+            self._own_rates.append(finding)
 
     # Giving out trials.
 
@@ -165,7 +197,7 @@ class Coordinator:
     def serve(self, trial: optuna.Trial | None = None) -> ServedTrial:
         """Draw a new trial, unless one is given."""
         self._started += trial is None
-        return ServedTrial(trial or self.recovery.ask(), self.recovery, self.choices)
+        return ServedTrial(trial or self.recovery.ask(), self.recovery, self.habits)
 
     def _start(
         self, served: ServedTrial, asker: NextTrial, groups: Sequence[int], leg: Leg | None = None, spent: float = 0
@@ -180,15 +212,19 @@ class Coordinator:
             record["token"],
             **{key: record[key] for key in ("folders", "strangers", "reported") if key in record},
             scales_steps=self.recovery.scales_steps,
+            wants_inputs=self._inputs.wants_more,
             leg=leg,
             wide=members if len(groups) > 1 else None,
         )
-        losers, stale = self.losers(), self.stale()
+        losers, stale, beaten = self.losers(), self.stale(), self.beaten()
         for group in groups:
             removed = self._removed.setdefault(group, set())
             new_losers, new_stale = [x for x in losers if x not in removed], [x for x in stale if x not in removed]
             removed.update(new_losers, new_stale)
-            self._given[group] = replace(order, losers=new_losers, stale=new_stale)
+            freed = self._freed.setdefault(group, set())
+            new_beaten = [folder for folder in beaten if folder not in freed]
+            freed.update(new_beaten)
+            self._given[group] = replace(order, losers=new_losers, stale=new_stale, beaten=new_beaten)
         running = self._running[groups[0]] = _Running(served, order, members, order.key if order.wide else asker.family)
         if self._options.trial_timeout:
             self._after(running, self._options.trial_timeout - spent, self._time_out, groups[0])
@@ -219,7 +255,7 @@ class Coordinator:
         trial, report, attrs = served.trial, outcome.report, {}
         state, values = TrialState.FAIL, None
         is_others_fault = report is not None and (report == self.failure or report.is_interrupt)
-        is_others_fault |= report is not None and is_disk_full(RankFailure.of(report))
+        is_others_fault |= report is not None and _is_no_fault_of_the_values(RankFailure.of(report))
         if report and report.verdict == "raise":
             self._fail(report)
         if outcome.end == "preempted" or is_others_fault:
@@ -315,8 +351,13 @@ class Coordinator:
 
     def losers(self) -> list[Folder]:
         """Return the folders of finished trials whose checkpoints nothing needs any more."""
-        if self._options.keep_checkpoints == "all":
-            return []
+        return [] if self._options.keep_checkpoints == "all" else self._losing_folders(lambda record: True)
+
+    def beaten(self) -> list[Folder]:
+        """Return the folders of trials that kept their weights as the best, and are the best no longer."""
+        return self._losing_folders(lambda record: "keeps_model_in" in record)
+
+    def _losing_folders(self, is_wanted: Callable[[Mapping[str, object]], bool]) -> list[Folder]:
         winners = {trial.number for trial in best_trials(self.study)}
         needed: set[str] = set()
         finished: dict[Folder, None] = {}
@@ -325,9 +366,13 @@ class Coordinator:
             names = record.get("folders", ())
             if trial.number in winners or not trial.state.is_finished():
                 needed.update(names)
-            else:
+            elif is_wanted(record):
                 finished |= dict.fromkeys(folders.of_record(record))
         return [folder for folder in finished if folder.name not in needed]
+
+
+def _is_no_fault_of_the_values(error: BaseException) -> bool:
+    return is_disk_full(error) or isinstance(error, StudyRefused)
 
 
 def best_runs(study: optuna.Study, known_choices: Mapping[str, list[object]]) -> list[dict[str, Any]]:

@@ -11,6 +11,8 @@ from typing import Any
 from hf_ddp_ext.search.messages import Folder, PausedState
 
 MARKER = "hf_ddp_ext_trial.json"
+BEST_MODEL = ".best-model"
+"""The folder, inside a trial's own, that holds its final weights for as long as it is the best."""
 FORMAT_VERSION = 1
 
 
@@ -70,6 +72,11 @@ def paused_name(rung: int | str) -> str:
 def remove_checkpoints(output_dir: str | None, losers: Iterable[Folder]) -> None:
     for loser in losers:
         _remove(output_dir, loser, ["checkpoint-*", ".partial-checkpoint*", paused_name("*")], True)
+
+
+def remove_models(output_dir: str | None, beaten: Iterable[Folder]) -> None:
+    for folder in beaten:
+        _remove(output_dir, folder, [BEST_MODEL], True)
 
 
 def remove_paused(output_dir: str | None, stale: Iterable[PausedState]) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hf_ddp_ext.monitor.report import Report
+from hf_ddp_ext.search.changes import Inputs
+from hf_ddp_ext.search.goals import Goal
 
 
 @dataclass
@@ -27,6 +29,10 @@ class Order:
     """False for a study whose earlier trials reported plain step numbers."""
     losers: list["Folder"] = field(default_factory=list)
     """Folders whose checkpoints nothing needs any more."""
+    beaten: list["Folder"] = field(default_factory=list)
+    """Folders that hold the weights of a trial that is no longer the best."""
+    wants_inputs: bool = False
+    """The coordinator wants to hear what the trial trains on."""
     leg: "Leg | None" = None
     """It is None without the scheduler."""
     stale: list["PausedState"] = field(default_factory=list)
@@ -114,6 +120,17 @@ class RungReached:
 
 
 @dataclass
+class OwnRates:
+    """A trial's optimizer has other rates than the one that was drawn. It may have derived them from it."""
+
+    name: str
+    drawn: float
+    rates: list[float]
+    is_unread: bool
+    """The training has ended, and nothing has read the rate from the arguments."""
+
+
+@dataclass
 class TrialCall:
     """A rank calls a method of its trial, or reads an attribute."""
 
@@ -132,4 +149,6 @@ class StudyCall:
     kwargs: dict[str, object] = field(default_factory=dict)
 
 
-Request = NextTrial | RungReached | TrialCall | StudyCall
+Finding = Goal | Inputs | OwnRates
+"""What a trial has found out about the search. The coordinator raises if that rules out a true result."""
+Request = NextTrial | RungReached | TrialCall | StudyCall | Finding

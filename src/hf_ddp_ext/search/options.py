@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
 import optuna
 from optuna.trial import FrozenTrial
 
@@ -37,6 +38,7 @@ class Options:
     max_trials: int | None = None
     keep_checkpoints: str = "all"
     scheduler: str | None = None
+    allow_changes: bool = False
 
     @classmethod
     def parse(cls, function: str, ranks: int, given: dict[str, Any]) -> "Options":
@@ -44,7 +46,7 @@ class Options:
         for name in given:
             if name not in known:
                 raise TypeError(f"{function} has no option {name!r}.{nearest(name, known)}")
-        options = cls(**given)
+        options = cls(**{name: _as_python(value) for name, value in given.items()})
         options._check_limits()
         options._check_objects()
         options._check_scheduler()
@@ -54,6 +56,14 @@ class Options:
             listed = ", ".join(map(str, divisors))
             raise ValueError(f"ranks_per_trial={size!r} does not divide the job's {ranks} ranks. Use one of: {listed}.")
         return options
+
+    @property
+    def has_direction(self) -> bool:
+        return bool(self.direction or self.directions)
+
+    @property
+    def may_be_continued(self) -> bool:
+        return self.storage is not None or self.study is not None
 
     @property
     def wanted_directions(self) -> list[str]:
@@ -101,8 +111,9 @@ class Options:
         ):
             if (value := getattr(self, name)) is not None and not isinstance(value, kind):
                 raise TypeError(f"{name} takes an object such as {example}, not {value!r}.")
-        if not isinstance(self.load_if_exists, int | None):
-            raise TypeError(f"load_if_exists must be True or False, not {self.load_if_exists!r}.")
+        for name in ("load_if_exists", "allow_changes"):
+            if not isinstance(value := getattr(self, name), int | None):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
         self.callbacks = list(self.callbacks) if isinstance(self.callbacks, Iterable) else self.callbacks
         if self.callbacks is not None and not (isinstance(self.callbacks, list) and all(map(callable, self.callbacks))):
             raise TypeError(f"callbacks takes a list of functions of (study, trial), not {self.callbacks!r}.")
@@ -113,6 +124,11 @@ class Options:
                 f"direction={self.direction!r}, but the study passed as study= has {directions_of(self.study)}. Pass "
                 "the direction to create_study."
             )
+
+
+def _as_python(value: Any) -> Any:
+    """Counts and limits often come out of NumPy or pandas."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def directions_of(study: optuna.Study) -> list[str]:

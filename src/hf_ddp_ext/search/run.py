@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import optuna
 import torch
@@ -18,7 +18,9 @@ from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat, folders, journal_file, progress, recovery, rpc, storage
 from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.search.changes import Inputs
 from hf_ddp_ext.search.coordinator import Coordinator
+from hf_ddp_ext.search.direction import Recognizer
 from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome, PausedState, Wait
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.shared_trial import SharedStudy, SharedTrial
@@ -42,8 +44,21 @@ class _Summary:
     failure: Report | None
     preempted: bool
     losers: list[Folder]
+    beaten: list[Folder]
     stale: list[PausedState]
     choices: dict[str, list[object]]
+
+
+@dataclass
+class Known:
+    """What `hyperparameter_search` knows before any trial, and an objective does not."""
+
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """The fixed arguments that the scores depend on."""
+    inputs: Inputs | None = None
+    first: Mapping[str, object] = field(default_factory=dict)
+    """Values to try before any are sampled."""
+    recognize: Recognizer | None = None
 
 
 class Search:
@@ -58,16 +73,10 @@ class Search:
         self._active: ActiveTrial | None = None
         self._error: BaseException | None = None
 
-    def run(
-        self,
-        objective: Callable[[ActiveTrial], object],
-        setup: Mapping[str, str] | None = None,
-        first: Mapping[str, object] | None = None,
-    ) -> optuna.Study:
+    def run(self, objective: Callable[[ActiveTrial], object], known: Known | None = None) -> optuna.Study:
         """Collective. Every rank returns the study: rank 0 the real one, and the others a copy in memory.
 
-        `setup` describes what the scores depend on, and `first` has values to try before any are sampled. Call
-        `raise_if_unfinished` afterwards.
+        Call `raise_if_unfinished` afterwards.
         """
         job, options = self._job, self._options
         if job.in_trial:
@@ -80,7 +89,7 @@ class Search:
         groups = cut([host for host, _ in hosts], options.ranks_per_trial or job.size)
         index = next(index for index, members in enumerate(groups) if job.rank in members)
         with Patcher() as patcher:
-            client = self._open(patcher, groups, setup or {}, first or {})
+            client = self._open(patcher, groups, known or Known())
             if options.scheduler and not torch.cuda.is_initialized():
                 patcher.enter_context(allocator.keeping_freed_memory())
             job.group.barrier("the opening of the study")
@@ -95,9 +104,7 @@ class Search:
             job.group.connect("the end of the search")
         return self._share_study()
 
-    def _open(
-        self, patcher: Patcher, groups: list[list[int]], setup: Mapping[str, str], first: Mapping[str, object]
-    ) -> rpc.Client:
+    def _open(self, patcher: Patcher, groups: list[list[int]], known: Known) -> rpc.Client:
         options, job = self._options, self._job
         job.position.mark("opening the study")
         patcher.enter_context(progress.quiet_optuna())
@@ -109,8 +116,9 @@ class Search:
             self._coordinator = coordinator = Coordinator(study, options, job, groups, self._keys, self._as_lines)
             patcher.callback(coordinator.close)
             compat.redirect_stop(study, coordinator.stop, patcher)
-            coordinator.recovery.compare_setup(setup)
-            storage.queue_first(study, first)
+            coordinator.check_study(known.inputs, known.recognize)
+            coordinator.recovery.compare_setup(known.settings)
+            storage.queue_first(study, known.first)
             if job.size == 1:
                 return rpc.Client(self._keys, job, coordinator.handle)
             patcher.callback(rpc.Server(self._keys, coordinator.handle).close)
@@ -149,6 +157,7 @@ class Search:
                 return
             if group.rank == 0 or os.environ.get("LOCAL_RANK") == "0":
                 folders.remove_checkpoints(self._output_dir, order.losers)
+                folders.remove_models(self._output_dir, order.beaten)
                 stale.add(order.stale)
             own = group.members
             if order.wide:
@@ -193,8 +202,8 @@ class Search:
         options, coordinator = self._options, self._coordinator
         own = coordinator and _Summary(
             compat.StudyCopy.of(coordinator.study, self._job.size > 1),
-            *(coordinator.failure, coordinator.preempted, coordinator.losers(), coordinator.stale()),
-            coordinator.choices,
+            *(coordinator.failure, coordinator.preempted, coordinator.losers(), coordinator.beaten()),
+            *(coordinator.stale(), coordinator.habits.choices),
         )
         self.summary: _Summary = self._job.group.broadcast_object("the result of the search", own)  # type: ignore[assignment]
         study = coordinator.study if coordinator else self.summary.study.open()
@@ -202,6 +211,7 @@ class Search:
             compat.become(options.study, study)
             study = options.study
         folders.remove_paused(self._output_dir, self.summary.stale)
+        folders.remove_models(self._output_dir, self.summary.beaten)
         if not self.summary.preempted:
             folders.remove_checkpoints(self._output_dir, self.summary.losers)
         return study

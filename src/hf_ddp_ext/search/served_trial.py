@@ -1,20 +1,32 @@
 """The coordinator's side of `SharedTrial`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import optuna
 
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.search import choices, compat
+from hf_ddp_ext.search.describe import best_trials
 from hf_ddp_ext.search.messages import TrialCall
 from hf_ddp_ext.search.recovery import TrialRecovery, record_of
+
+
+@dataclass
+class Habits:
+    """What the trials of one search have shown about its objective."""
+
+    choices: dict[str, list[object]] = field(default_factory=dict)
+    """The objects that each categorical name offers."""
+    reports_differ: bool = False
+    """Ranks report different values, so only the reports of a group's rank 0 count."""
 
 
 class ServedTrial:
     """Several ranks ask each question. The real trial hears it once, and all get that answer."""
 
-    def __init__(self, trial: optuna.Trial, recovery: TrialRecovery, known_choices: dict[str, list[object]]) -> None:
-        self.trial, self._recovery, self._known_choices = trial, recovery, known_choices
+    def __init__(self, trial: optuna.Trial, recovery: TrialRecovery, habits: Habits) -> None:
+        self.trial, self._recovery, self._habits, self._known_choices = trial, recovery, habits, habits.choices
         self.has_drawn = False
         """It has come so far that it is unlikely to ask for more values."""
         self.metrics: Mapping[str, object] | None = None
@@ -59,15 +71,19 @@ class ServedTrial:
         return place
 
     def report(self, value: float, step: int, is_leader: bool = True) -> None:
+        if self._habits.reports_differ and not is_leader:
+            return
         if step not in self._reported:
             self.trial.report(value, step)
             self._reported[step] = (value, is_leader)
             return
         known, is_leaders = self._reported[step]
         if is_leader != is_leaders and str(value) != str(known):
+            self._habits.reports_differ = True
             say_once(
-                "Ranks report different values for one step. The study keeps rank 0's, but the pruner may have judged "
-                "another's. Report the same value on all ranks, or call report and should_prune on rank 0 alone."
+                "Ranks report different values for one step. Only rank 0's count, so a rank that asks should_prune "
+                "before rank 0 has reported makes the trial go on. Report the same value on all ranks, or call report "
+                "and should_prune on rank 0 alone."
             )
         if is_leader and not is_leaders:
             compat.correct_report(self.trial, value, step)
@@ -80,12 +96,24 @@ class ServedTrial:
 
     def should_prune(self, step: int | None, nth: int) -> bool:
         if (step, nth) not in self._verdicts:
-            self._verdicts[step, nth] = self.trial.should_prune()
+            is_reported = step is None or step in self._reported
+            self._verdicts[step, nth] = is_reported and self.trial.should_prune()
         return self._verdicts[step, nth]
 
     def report_and_judge(self, value: float, step: int) -> bool:
         self.report(value, step)
         return self.trial.should_prune()
+
+    def may_win(self, values: list[float], root: str) -> bool:
+        """Tell whether no finished trial is better. If so, note that this one keeps its weights under `root`."""
+        study = self.trial.study
+        signs = [-1 if each == optuna.study.StudyDirection.MAXIMIZE else 1 for each in study.directions]
+        for best in best_trials(study):
+            leads = [sign * (own - other) for sign, own, other in zip(signs, values, best.values, strict=True)]
+            if min(leads) >= 0 and max(leads) > 0:
+                return False
+        self._recovery.note(self.trial, keeps_model_in=root)
+        return True
 
     def claim_folder(self, name: str, root: str | None) -> bool:
         """Record a folder as this trial's, unless another trial of the study has it, perhaps on another host."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import optuna
 
-from hf_ddp_ext.search.messages import RungReached, StudyCall, TrialCall, Verdict
+from hf_ddp_ext.search.messages import Finding, RungReached, StudyCall, TrialCall, Verdict
 from hf_ddp_ext.search.rpc import Client
 
 
@@ -63,6 +63,12 @@ class SharedTrial(optuna.trial.BaseTrial):
         verdict: Verdict = self._client.call(report)
         return verdict
 
+    def tell(self, finding: Finding) -> None:
+        self._client.call(finding)
+
+    def may_win(self, values: list[float], root: str) -> bool:
+        return bool(self._ask("may_win", values, root))
+
     def claim_folder(self, name: str, root: str | None) -> bool:
         return bool(self._ask("claim_folder", name, root))
 
@@ -80,7 +86,11 @@ class SharedTrial(optuna.trial.BaseTrial):
 
     @property
     def params(self) -> dict[str, Any]:
-        return _Watched(self._ask("params"), self.names_read)
+        return _WatchedInBulk(self._ask("params"), self.names_read)
+
+    def drawn(self) -> dict[str, Any]:
+        """Return the values so far, without counting them as read."""
+        return dict(self._ask("params"))
 
     @property
     def distributions(self) -> dict[str, Any]:
@@ -122,8 +132,8 @@ class SharedStudy:
         return self._client.call(StudyCall(name))
 
 
-class _Watched(dict[str, Any]):
-    """Notes which values are read, to tell a key that model_init uses from a misspelt argument."""
+class Watched(dict[str, Any]):
+    """Notes which values are read by name, to tell a key that the user's code uses from a misspelt argument."""
 
     def __init__(self, values: Any = (), read: set[str] | None = None) -> None:
         super().__init__(values)
@@ -137,6 +147,13 @@ class _Watched(dict[str, Any]):
         self._read.add(name)
         return super().get(name, default)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (list(dict.items(self)),)
+
+
+class _WatchedInBulk(Watched):
+    """It also takes all values for read when they are listed, as by `Model(**trial.params)`."""
+
     def __iter__(self) -> Iterator[str]:
         self._read.update(super().keys())
         return super().__iter__()
@@ -144,6 +161,3 @@ class _Watched(dict[str, Any]):
     def items(self) -> Any:
         self._read.update(super().keys())
         return super().items()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return dict, (list(super().items()),)

@@ -10,9 +10,10 @@ from typing import Any
 import optuna
 
 from hf_ddp_ext.monitor.report import is_disk_full
-from hf_ddp_ext.search import compat
+from hf_ddp_ext.search import compat, direction
 from hf_ddp_ext.search.journal_file import journal
 from hf_ddp_ext.search.options import Options, directions_of
+from hf_ddp_ext.search.study_record import note_on_study
 
 DEFAULT_STUDY_NAME = "search"
 
@@ -21,28 +22,35 @@ def open_study(options: Options, progress: Callable[[], None] = lambda: None) ->
     name, storage = options.study_name, options.storage
     if name is None and (_is_path(storage) or (options.load_if_exists and storage is not None)):
         name = DEFAULT_STUDY_NAME  # a random name could never be found again
-    wanted = options.wanted_directions
-    try:
-        study = optuna.create_study(
-            storage=journal(Path(storage), progress) if _is_path(storage) else storage,
-            sampler=options.sampler,
-            pruner=options.pruner,
-            study_name=name,
-            directions=wanted,  # type: ignore[arg-type]
-            load_if_exists=options.load_if_exists,
-        )
-    except optuna.exceptions.DuplicatedStudyError:
-        raise optuna.exceptions.DuplicatedStudyError(
-            f"The storage already has a study called {name!r}. Pass load_if_exists=True to go on with it, or another "
-            "study_name or storage to start a new one."
-        ) from None
-    if (stored := directions_of(study)) != wanted:
+    study, wanted = _create_or_load(options, name, progress), options.wanted_directions
+    stored = directions_of(study)
+    if options.has_direction and len(wanted) == 1 and stored != wanted and direction.may_turn(study):
+        compat.set_direction(study, wanted[0])  # an earlier call has stopped to ask for it
+        stored = directions_of(study)
+    if stored != wanted and (options.has_direction or len(stored) > 1):
         raise ValueError(
             f"The stored study {study.study_name!r} has the direction {stored}, but this search asks for {wanted}. "
             "Pass the same direction, or another study_name."
         )
     if any(trial.state != optuna.trial.TrialState.WAITING for trial in study.get_trials(deepcopy=False)):
         study.sampler.reseed_rng()  # a seeded sampler would draw the earlier job's values again
+    return study
+
+
+def _create_or_load(options: Options, name: str | None, progress: Callable[[], None]) -> optuna.Study:
+    storage = journal(Path(options.storage), progress) if _is_path(options.storage) else options.storage
+    parts = {"storage": storage, "sampler": options.sampler, "pruner": options.pruner, "study_name": name}
+    try:
+        study = optuna.create_study(directions=options.wanted_directions, **parts)  # type: ignore[arg-type]
+    except optuna.exceptions.DuplicatedStudyError:
+        if options.load_if_exists:
+            return optuna.load_study(**parts)  # type: ignore[arg-type]
+        raise optuna.exceptions.DuplicatedStudyError(
+            f"The storage already has a study called {name!r}. Pass load_if_exists=True to go on with it, or another "
+            "study_name or storage to start a new one."
+        ) from None
+    if not options.has_direction:
+        note_on_study(study, direction_is_assumed=True)
     return study
 
 

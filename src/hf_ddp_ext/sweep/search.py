@@ -19,11 +19,11 @@ from hf_ddp_ext.optimization import optimize
 from hf_ddp_ext.runner import hooks
 from hf_ddp_ext.runner.script import Script
 from hf_ddp_ext.search import storage
-from hf_ddp_ext.search.active_trial import SearchRefused
 from hf_ddp_ext.search.describe import best_trials
 from hf_ddp_ext.search.journal_file import journal
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.progress import quiet_optuna
+from hf_ddp_ext.search.refusals import SearchRefused
 from hf_ddp_ext.sweep import changes, probe, result, sampling
 from hf_ddp_ext.sweep.file import SweepFile
 from hf_ddp_ext.sweep.parameters import Choices
@@ -115,6 +115,7 @@ class Sweep:
             ranks_per_trial=size,
             catch=(Exception,),
             gc_after_trial=True,
+            allow_changes=True,  # a sweep compares its script and its files itself
             callbacks=[self._failures, self._stop_at_target],
             scheduler=flags.scheduler,
             **limits,

@@ -19,7 +19,8 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.runner import hooks
 from hf_ddp_ext.runner.script import Script
 from hf_ddp_ext.search import active_trial
-from hf_ddp_ext.search.active_trial import ActiveTrial, SearchRefused
+from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.search.refusals import SearchRefused
 from hf_ddp_ext.sweep import probe, rerun, sampling
 from hf_ddp_ext.sweep.file import Metric, SweepFile
 from hf_ddp_ext.trainer import trial_trainers
@@ -164,9 +165,12 @@ class _Reporter(PruningCallback):
             super().on_evaluate(*args, **kwargs)
 
     def on_step_begin(self, *args: object, **kwargs: object) -> None:
+        self._refuse_if_missing()
+
+    def _refuse_if_missing(self) -> None:
         seen = self._seen  # the scheduler's own evaluations reach no callback
         try:
-            super().on_step_begin(*args, **kwargs)
+            super()._refuse_if_missing()
         except SearchRefused:
             if self._is_needed:
                 why = self._logged.why_missing("has evaluated without", seen)

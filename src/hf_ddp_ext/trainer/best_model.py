@@ -29,13 +29,7 @@ def share(strategy: Strategy, has_loaded: bool) -> None:
             strategy.broadcast_weights(loaded.index(held))
     step = checkpoints.step_of(held) if held else state.global_step
     if group.rank == 0 and state.best_global_step not in (None, step) and step is not None:
-        is_damaged = state.best_model_checkpoint and not held
-        remedy = (
-            f"Files of {state.best_model_checkpoint} are missing or cut short. Train again to get them back."
-            if is_damaged
-            else "Set save_steps equal to eval_steps, or use save_strategy='best'."
-        )
         logger.warning(
-            f"The best evaluation was at step {state.best_global_step}, which has no checkpoint, so the model holds "
-            f"the weights of step {step}. {remedy}"
+            f"The best evaluation was at step {state.best_global_step}, but its checkpoint is missing or damaged, so "
+            f"the model holds the weights of step {step}. Train again to get it back."
         )

@@ -58,12 +58,21 @@ def training_step(trainer: Trainer, stock: Callable[..., torch.Tensor], *args: o
 
 def evaluate(trainer: Trainer, stock: Callable[..., T], *args: object, **kwargs: object) -> T:
     with _sharing_metrics(trainer, "evaluate()"):
-        return stock(*args, **kwargs)
+        checks = trial_trainers.checks()
+        if checks:
+            checks.evaluates(trainer, args[0] if args else kwargs.get("eval_dataset"))
+        metrics = stock(*args, **kwargs)
+        if checks and isinstance(metrics, dict):
+            checks.note_metrics(trainer, metrics)
+        return metrics
 
 
 def predict(trainer: Trainer, stock: Callable[..., T], *args: object, **kwargs: object) -> T:
     with _sharing_metrics(trainer, "predict()"):
-        return stock(*args, **kwargs)
+        output = stock(*args, **kwargs)
+        if checks := trial_trainers.checks():
+            checks.note_metrics(trainer, getattr(output, "metrics", None))
+        return output
 
 
 @contextmanager

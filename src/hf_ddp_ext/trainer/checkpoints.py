@@ -192,7 +192,7 @@ class CheckpointWriter:
         elif self._owns_folder or self._claim():
             checkpoint_files.write_list(self._staging)
             with Patcher() as patcher:  # a pause or a SIGTERM must not fail on a metric that is an array
-                history = json.dumps(self._trainer.state.log_history, default=_as_json)
+                history = json.dumps(self._trainer.state.log_history, default=as_json)
                 patcher.set(self._trainer.state, "log_history", json.loads(history))
                 original(str(self._staging / _STATE_FILE))
             _rename(self._staging, self.final)
@@ -210,7 +210,7 @@ class CheckpointWriter:
             state.best_model_checkpoint = os.path.join(self._run_dir, self.final.name)
 
 
-def _as_json(value: object) -> object:
+def as_json(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

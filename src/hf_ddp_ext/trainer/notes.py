@@ -26,6 +26,8 @@ class Notes:
     sharded_over: int | None = None
     """The generation of the process group over which the model is sharded, if it is."""
     holds_search_result: bool = False
+    searched_data: dict[str, object] = field(default_factory=dict)
+    """The data sets that a search's own functions have given the trainer, by attribute."""
     eval_loaders: dict[str, LoaderState] = field(default_factory=dict)
     """What each evaluation set's loader carries into the next evaluation, if its workers persist."""
     eval_loaders_to_resume: set[str] = field(default_factory=set)

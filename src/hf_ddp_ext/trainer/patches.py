@@ -66,7 +66,7 @@ PATCHES = (
     Patch(Scope.VALUES, "call_model_init", "build_model", _ALL, "The model must get the trial's values."),
     Patch(Scope.TRIAL, "_hp_search_setup", "set_up", _ALL, "The values are applied already, without truncation."),
     Patch(Scope.TRIAL, "_report_to_hp_search", "report", _ALL, "All ranks must prune together."),
-    Patch(Scope.TRIAL, "_determine_best_metric", "keep_best", _ALL, "A score must belong to weights that exist."),
+    Patch(Scope.TRIAL, "_determine_best_metric", "keep_best", _ALL, "The best evaluation may be the score."),
     Patch(Scope.TRIAL, "callback_handler.call_event", "on_event", _ALL, "Names the run, and scores it before its end."),
 
     Patch(Scope.TRAIN, "_load_from_checkpoint", "load_weights", _PLAIN, "Stock loses some trained weights."),
@@ -75,6 +75,7 @@ PATCHES = (
     Patch(Scope.DECISIONS, "_maybe_log_save_evaluate", "after_step", _ALL, "Ranks must agree on what to do next."),
     Patch(Scope.DECISIONS, "log", "log", _ALL, "A callback may ask for more in on_log."),
     Patch(Scope.DECISIONS, "_evaluate", "evaluate", _ALL, "SIGTERM may cut it short; callbacks may ask for more."),
+    Patch(Scope.LOOP, "_determine_best_metric", "save_best", _ALL, "Stock may load other weights than the best."),
     Patch(Scope.LOOP, "_save_checkpoint", "save_checkpoint", _ALL, "A checkpoint must be whole or absent."),
     Patch(Scope.LOOP, "_load_best_model", "load_best_model", _PLAIN, "Ranks may not share a disk."),
     Patch(Scope.SCHEDULED, "evaluate", "share_metrics", _ALL, "A subclass may add metrics that differ by rank."),

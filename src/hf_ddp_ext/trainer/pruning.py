@@ -1,5 +1,6 @@
 """Reporting a trainer's evaluations to a trial, at steps that can be compared between trials."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -8,8 +9,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_ddp_ext.log import nearest
 from hf_ddp_ext.search import active_trial
-from hf_ddp_ext.search.active_trial import SearchRefused
-from hf_ddp_ext.trainer import notes, trial_trainers
+from hf_ddp_ext.search.refusals import SearchRefused
+from hf_ddp_ext.trainer import notes, scores, trial_trainers
 from hf_ddp_ext.trainer.rungs import Rungs
 
 
@@ -40,13 +41,14 @@ class MetricPruner(TrainerCallback):
         return self._first + comparable_step(step, self._steps_per_epoch, self._unit)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: object, **kw: object) -> None:
-        self._is_training = True
+        self._is_training, self._args = True, args
         if (active := self._active) and (trainer := (trainers := trial_trainers.of(active)).current) and trainer():
             self._steps_per_epoch = notes.of(trainer()).steps_per_epoch
             if self._steps_per_epoch and active.order.scales_steps:
                 self._unit = active.trial.step_unit(self._steps_per_epoch)
             self._first = trainers.steps_before
             trainers.steps_before = self._step(state.max_steps)
+            self._has_found |= bool(active.order.reported or (active.order.leg and active.order.leg.rung))
             active.report_again(self._step(state.global_step))
             if active.order.leg:
                 if trainers.scheduled not in (None, args.output_dir):
@@ -58,11 +60,14 @@ class MetricPruner(TrainerCallback):
                 trainers.rungs = self._rungs = Rungs(active, self._value_in, self._step, may_skip=False)
 
     def _value_in(self, metrics: Mapping[str, float]) -> float | None:
-        value = next((metrics[name] for name in self._names if name in metrics), None)
-        if value is None:  # with several data sets, it may be among the next one's metrics
+        name = next((name for name in self._names if name in metrics), None)
+        if name is None:  # it may be among the next evaluation's metrics
             self._seen += metrics
-        self._has_found |= value is not None
-        return None if value is None else float(value)
+            return None
+        self._has_found = True
+        if self._active:
+            self._active.tell_goal(dataclasses.replace(scores.goal_of(name, self._args), is_score=False))
+        return float(metrics[name])
 
     def on_evaluate(
         self,
@@ -86,14 +91,14 @@ class MetricPruner(TrainerCallback):
         if self._trial.should_prune():
             raise optuna.TrialPruned
 
-    def on_step_begin(self, *unused: object, **kwargs: object) -> None:
+    def _refuse_if_missing(self) -> None:
         if self._seen and not self._has_found:
             seen, self._seen = list(dict.fromkeys(self._seen)), []
             raise SearchRefused(
-                f"PruningCallback watches {self._names[0]!r}, but the evaluation has only {', '.join(seen)}."
+                f"PruningCallback watches {self._names[0]!r}, but the evaluations have only {', '.join(seen)}."
                 f"{nearest(self._names[0], seen)}"
             )
 
     def on_train_end(self, *unused: object, **kwargs: object) -> None:
         self._is_training = False
-        self.on_step_begin()
+        self._refuse_if_missing()

@@ -59,6 +59,7 @@ class Rungs:
         self._offered: tuple[int, float] | None = None
         self._losses: list[torch.Tensor] = []
         self._bad_steps = 0
+        self._tried: int | None = None
 
     def begin(self, strategy: Strategy, batches: BatchIterator, trial: object, ignore_keys: list[str] | None) -> None:
         """Collective, when Trainer has planned its steps and loaded any checkpoint."""
@@ -121,7 +122,8 @@ class Rungs:
         if self.is_due and not (awaits_epoch_end or self._trainer.control.should_training_stop):
             score = self._offered[1] if self._offered and self._offered[0] == step else None
             is_coming = self._steps[self._next] in self._evaluations and step != self._first_step
-            if score is None and not is_coming:
+            if score is None and not is_coming and self._tried != self._next:
+                self._tried = self._next  # if it lacks the metric, the rung waits for an evaluation that has it
                 score = self._evaluate_silently()
             if score is not None:
                 self._next = sum(each <= step for each in self._steps)

@@ -2,48 +2,46 @@
 
 import copy
 import dataclasses
-import os
-import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import optuna
-from transformers import Trainer, TrainingArguments, set_seed
-from transformers.trainer_utils import BestRun, TrainOutput, default_hp_space_optuna, has_length
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import BestRun, TrainOutput, default_hp_space_optuna
 
-from hf_ddp_ext.log import logger, nearest, say_once
+from hf_ddp_ext.log import nearest, say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search import compat, folders
+from hf_ddp_ext.search import compat, goals
 from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.search.changes import Inputs
 from hf_ddp_ext.search.coordinator import best_runs, best_trials, why_none_succeeded
+from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.options import Options
-from hf_ddp_ext.search.recovery import record_of
 from hf_ddp_ext.search.replay_trial import ReplayTrial
-from hf_ddp_ext.search.run import Search
+from hf_ddp_ext.search.run import Known, Search
 from hf_ddp_ext.trainer import (
     calls,
-    checkpoints,
+    fingerprint,
     first_trial,
     hub_files,
-    models,
     notes,
+    scores,
     settings,
     strategies,
     trial_arguments,
     trial_trainers,
+    winner,
 )
 from hf_ddp_ext.trainer.search_trial import SearchFunctions, Space, TrainerTrial
 from hf_ddp_ext.trainer.train_data import is_presharded
-from hf_ddp_ext.trainer.unused_fields import FieldWatch
 
-_STOCK_TRIALS = 20
+_DATA = {"train_dataset": fingerprint.TRAINING, "eval_dataset": fingerprint.VALIDATION}
 _STOCK_PARAMETERS = {
     "hp_space": None,
     "compute_objective": None,
-    "n_trials": _STOCK_TRIALS,
+    "n_trials": 20,
     "direction": None,
     "backend": None,
     "hp_name": None,
@@ -63,8 +61,8 @@ class _Values(dict[str, object]):
 def by_name(args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """Return the arguments of a call to `hyperparameter_search`, with Trainer's defaults."""
     given = dict(zip(_STOCK_PARAMETERS, args, strict=False)) | dict(kwargs)
-    if "n_trials" not in given and isinstance(most := given.get("max_trials"), int) and most > _STOCK_TRIALS:
-        say_once(f"n_trials is {_STOCK_TRIALS} by default. To reach max_trials={most} in one call, pass n_trials=None.")
+    if given.get("max_trials") is not None:
+        given.setdefault("n_trials", None)
     return _STOCK_PARAMETERS | given
 
 
@@ -78,8 +76,12 @@ def hyperparameter_search(
         options = Options.parse("hyperparameter_search()", job.size, given)
         _check(trainer, job, options)
         search = Search(job, options, trainer.args.output_dir, as_lines=trainer.args.disable_tqdm)
-        setup, watch = _describe(trainer, job), FieldWatch(trainer)
-        first = first_trial.values_in(space, trainer.args) if options.scheduler else None
+        if winner.is_held(trainer):
+            winner.release(trainer, job)
+        elif options.may_be_continued and trainer.state.global_step:
+            winner.build_untrained(trainer, job)
+        known = _known(trainer, job, options, functions)
+        data = {name: getattr(trainer, name) for name in _DATA}
         with Patcher() as patcher:
             patcher.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
             patcher.enter_context(trial_trainers.without_progress_bars(trainer))
@@ -89,23 +91,25 @@ def hyperparameter_search(
             def objective(active: ActiveTrial) -> object:
                 if trainer.model is not None:
                     trial_trainers.free_model(trainer, job.group)
-                return TrainerTrial(trainer, functions, watch, active).run()
+                return TrainerTrial(trainer, functions, active).run()
 
-            study = search.run(objective, setup, first)
+            study = search.run(objective, known)
         notes.forget(trainer)
         keep(study)
         runs = best_runs(study, search.summary.choices)
         if search.summary.failure or search.summary.preempted or not runs:
             with suppress(Exception):  # model_init may be the very thing that failed, and the first cause matters more
                 if not search.summary.preempted:
-                    _build_untrained(trainer, job)
+                    winner.build_untrained(trainer, job)
             search.raise_if_unfinished()
             raise ValueError(why_none_succeeded(study))
         best = [BestRun(**run | {"hyperparameters": _Values(run["hyperparameters"])}) for run in runs]
         for run in best:
             run.hyperparameters.hp_space, run.hyperparameters.study = space, study
-        if not (trainer.args.load_best_model_at_end and _load_best(trainer, job, best[0], study)):
-            _build_untrained(trainer, job)
+        winner.load(trainer, job, best_trials(study)[0], lambda held: apply_values(trainer, job, best[0], held).drawn)
+        notes.of(trainer).searched_data = {
+            name: getattr(trainer, name) for name in _DATA if getattr(trainer, name) is not data[name]
+        }
         return best if len(study.directions) > 1 else best[0]
 
 
@@ -129,22 +133,29 @@ def _check(trainer: Trainer, job: Job, options: Options) -> None:
         )
 
 
+def _known(trainer: Trainer, job: Job, options: Options, functions: SearchFunctions) -> Known:
+    """Collective."""
+
+    def recognize(score: float, metrics: Mapping[str, float]) -> Goal:
+        if functions.compute_objective:
+            return goals.of_value(score, [scores.measured([metrics], trainer.args)])
+        return scores.default_goal(metrics, trainer.args)
+
+    known = Known(_describe(trainer, job), recognize=recognize)
+    if options.scheduler:
+        known.first = first_trial.values_in(functions.hp_space, trainer.args)
+    if options.may_be_continued:
+        job.position.mark("the fingerprint of the data and the model")
+        known.inputs = Inputs(fingerprint.of_trainer(trainer, job.group))
+        for name, left in notes.of(trainer).searched_data.items():
+            if getattr(trainer, name) is left:
+                known.inputs.parts[_DATA[name]] = {}
+    return known
+
+
 def _describe(trainer: Trainer, job: Job) -> dict[str, str]:
-    """Return what the scores depend on apart from the searched values, to warn if a later job differs."""
+    """Return the fixed arguments that the scores depend on, to warn if a later job differs."""
     args, found = trainer.args, {}
-    if trainer.model is not None:
-        model = models.base_model(trainer)
-        size = sum(getattr(each, "ds_numel", None) or each.numel() for each in trainer.model.parameters())
-        found["model"] = " ".join(
-            filter(None, [type(model).__name__, getattr(model, "name_or_path", ""), f"({size:,} parameters)"])
-        )
-    for name, data in (("training rows", trainer.train_dataset), ("evaluation rows", trainer.eval_dataset)):
-        if has_length(data) and not is_presharded(trainer):
-            found[name] = str(
-                {key: len(part) for key, part in data.items() if has_length(part)}
-                if isinstance(data, dict)
-                else len(data)
-            )
     found["global batch"] = str(args.per_device_train_batch_size * args.gradient_accumulation_steps * job.size)
     stock = {each.name for each in dataclasses.fields(TrainingArguments)}
     added = [
@@ -154,42 +165,6 @@ def _describe(trainer: Trainer, job: Job) -> dict[str, str]:
         if isinstance(value := getattr(args, name, None), str | int | float | None):
             found[name] = settings.show(value)
     return found
-
-
-# The trainer's model after a search.
-
-
-def _build_untrained(trainer: Trainer, job: Job) -> None:
-    trial_trainers.free_model(trainer, job.group)
-    set_seed(trainer.args.seed)
-    strategy = strategies.choose(trainer, job.group)
-    strategy.adopt(lambda: trial_arguments.with_generation_config(trainer, trainer.call_model_init(None)))
-
-
-def _load_best(trainer: Trainer, job: Job, best: BestRun, study: optuna.Study) -> bool:
-    """Collective: build the best trial's model on all ranks, with the weights from whichever rank has them."""
-    job.position.mark("loading the best model")
-    record, strategy = record_of(best_trials(study)[0]), strategies.choose(trainer, job.group)
-    folder, host, rank = record.get("best") or ("", None, None)
-    path = os.path.join(trainer.args.output_dir, folder)
-    is_there = bool(folder) and checkpoints.step_of(path) is not None
-    has_it = is_there and not folders.is_foreign(Path(path).parent, record.get("token"))
-    # Another host may have a folder of the same name from an earlier search.
-    claim = has_it and 1 + 2 * (host == socket.gethostname()) + (rank == job.rank)
-    claims = job.group.all_gather_object("the best checkpoint", claim)
-    if why := strategy.why_cannot_load(path, claims):
-        if job.rank == 0:
-            logger.warning(
-                f"The checkpoint of the best trial, {best.run_id}, {why}: {path}. trainer.model is untrained."
-            )
-        return False
-    trial_trainers.free_model(trainer, job.group)
-    with Patcher() as patcher:
-        apply_values(trainer, job, best, patcher)
-        set_seed(trainer.args.seed)
-        strategy.adopt(lambda: trainer.call_model_init(None), path, claims.index(max(claims)))
-    trainer.state.best_model_checkpoint = path
-    return True
 
 
 def apply_values(trainer: Trainer, job: Job, best: BestRun, patcher: Patcher) -> trial_arguments.TrialValues:
@@ -221,13 +196,16 @@ def train(
     **kwargs: Any,
 ) -> TrainOutput:
     """Stand in for Trainer.train, which with a `BestRun` for `trial` trains again with that run's values."""
-    if isinstance(trial, optuna.trial.FrozenTrial) and (
+    if type(trial) is optuna.trial.FrozenTrial and (
         ignored := [name for name, value in trial.params.items() if getattr(trainer.args, name, value) != value]
     ):
-        say_once(
-            f"As in stock Trainer, train(trial=...) does not apply {ignored} from an Optuna trial. To train with its "
-            "values, pass trial=BestRun(str(trial.number), trial.value, trial.params)."
+        raise ValueError(
+            f"train(trial=...) gives an Optuna trial only to model_init, so its {ignored} would not be applied. To "
+            "train with its values, pass trial=BestRun(str(trial.number), trial.value, trial.params), or set them in args."
         )
+    if winner.is_held(trainer):
+        with calls.call(trainer, "train()") as job:
+            winner.release(trainer, job)
     if not isinstance(trial, BestRun):
         return calls.train(trainer, stock, resume_from_checkpoint, trial, *args, **kwargs)
     job = calls.job_for(trainer.args)
@@ -238,7 +216,7 @@ def train(
         if unknown and not getattr(trial.hyperparameters, "hp_space", None):
             if trainer.model_init is not None:
                 trainer.call_model_init(None)
-            for name in [name for name in unknown if name not in applied.read_by_model_init]:
+            for name in [name for name in unknown if name not in applied.names_read]:
                 raise ValueError(
                     f"The run's value {name!r} is no training argument, and model_init does not ask for it."
                     f"{nearest(name, known)} Pass the very BestRun that the search returned, which knows its hp_space."

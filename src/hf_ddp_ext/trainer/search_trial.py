@@ -5,30 +5,25 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import optuna
 from transformers import Trainer, TrainerControl, TrainingArguments
 from transformers.trainer_utils import HPSearchBackend, default_compute_objective, has_length
 
-from hf_ddp_ext.log import nearest, say_once
 from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search import folders, goals
 from hf_ddp_ext.search.active_trial import ActiveTrial, PrunedTogether
-from hf_ddp_ext.trainer import notes, patches, strategies, trial_arguments, trial_trainers
+from hf_ddp_ext.search.shared_trial import Watched
+from hf_ddp_ext.trainer import notes, patches, scores, side_effects, strategies, trial_arguments, trial_trainers, winner
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.evaluation import Metrics
 from hf_ddp_ext.trainer.pruning import comparable_step
 from hf_ddp_ext.trainer.rungs import Rungs
 from hf_ddp_ext.trainer.train_data import is_presharded
-from hf_ddp_ext.trainer.unused_fields import FieldWatch
+from hf_ddp_ext.trainer.unused_fields import FieldWatch, RateWatch
 
 Space = Callable[[optuna.trial.BaseTrial], Mapping[str, object]]
-
-# Stock's default objective would add these to the score.
-_BOOKKEEPING = ("_model_preparation_time", "_jit_compilation_time", "num_input_tokens_seen", "_delta")
-_HIGHER_IS_BETTER = (
-    *("acc", "f1", "precision", "recall", "auc", "bleu", "rouge", "meteor", "exact_match", "matthews", "mcc"),
-    *("pearson", "spearman", "ndcg", "mrr", "iou", "r2"),
-)
 
 
 @dataclass
@@ -43,8 +38,8 @@ class SearchFunctions:
 class TrainerTrial:
     """Trains and scores one trial. The methods that take `original` are the handlers named in `patches.py`."""
 
-    def __init__(self, trainer: Trainer, functions: SearchFunctions, watch: FieldWatch, active: ActiveTrial) -> None:
-        self._trainer, self._functions, self._watch, self._active = trainer, functions, watch, active
+    def __init__(self, trainer: Trainer, functions: SearchFunctions, active: ActiveTrial) -> None:
+        self._trainer, self._functions, self._active = trainer, functions, active
         self._job, self._trial = active.job, active.trial
         self._unit = _steps_per_epoch(trainer, self._job.size)
         self._name: str | None = None
@@ -52,6 +47,8 @@ class TrainerTrial:
         self._last: tuple[int, Metrics] | None = None
         self._best: Metrics | None = None
         self._rungs: Rungs | None = None
+        self._rates: RateWatch | None = None
+        self._score: float | list[float] | None = None
 
     def run(self) -> float | list[float]:
         trainer, active, patcher = self._trainer, self._active, Patcher()
@@ -67,17 +64,38 @@ class TrainerTrial:
             self._is_pruned = True
             if self._loggers_open:
                 trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
+            self._conclude(is_cut_short=True)
             raise
-        active.metrics = metrics = self._scored_metrics() or self._evaluate_once()
-        if trainer.args.load_best_model_at_end and (best := trainer.state.best_model_checkpoint):
-            active.best_checkpoint = (
-                os.path.relpath(best, trainer.args.output_dir),
-                socket.gethostname(),
-                self._job.rank,
-            )
-        score = self._objective(metrics)
-        self._watch.conclude(active, self._values.read_by_model_init)
+        score = self._finish()
+        self._conclude(is_cut_short=False)
         return score
+
+    def _conclude(self, is_cut_short: bool) -> None:
+        if self._rates:
+            self._rates.conclude()
+        if self._active.has_paused or not is_cut_short:
+            self._watch.conclude()
+
+    def _finish(self) -> float | list[float]:
+        """Collective: score the weights that the training has ended with, and keep them if they may win."""
+        if self._score is None:
+            self._active.metrics = metrics = self._scored_metrics() or self._evaluate_once()
+            self._score = self._objective(metrics)
+            self._keep_weights(self._score if isinstance(self._score, list) else [self._score])
+        return self._score
+
+    def _keep_weights(self, values: list[float]) -> None:
+        trainer, active, strategy = self._trainer, self._active, self._strategy
+        root, path = trainer.args.output_dir, trainer.state.best_model_checkpoint
+        # A sharded checkpoint can be loaded only from a disk that all ranks share.
+        if strategy.is_sharded or not (trainer.args.load_best_model_at_end and path):
+            may_win = active.ask_once("the best trial", lambda: self._trial.may_win(values, os.path.abspath(root)))
+            if not (may_win and strategy.can_hold_best):
+                return
+            self._job.position.mark("saving the best model")
+            path = Path(root, self._folder(self._trial), folders.BEST_MODEL)
+            winner.keep(strategy, path)
+        active.best_checkpoint = (os.path.relpath(path, root), socket.gethostname(), self._job.rank)
 
     def _draw(self) -> Mapping[str, object]:
         self._job.position.mark("hp_space")
@@ -93,7 +111,9 @@ class TrainerTrial:
         self._values = trial_arguments.TrialValues(self._strategy, self._trial, drawn, patcher)
         self._strategy.before_trial(patcher)
         self._is_rescaled = self._active.order.scales_steps and unsearched != _global_batch(trainer, self._job.size)
-        self._watch.start(drawn, before, patcher)
+        is_passed_on = side_effects.may_pass_on(self._functions.hp_space)
+        self._watch = FieldWatch(trainer, self._active, drawn, before, is_passed_on, patcher)
+        self._rates = RateWatch(trainer, self._active, patcher) if is_passed_on else None
         self._patcher, trainer.control = patcher, TrainerControl()
         internals.isolate_loggers(trainer, patcher)
         patcher.set(trainer, "hp_search_backend", HPSearchBackend.OPTUNA)
@@ -109,18 +129,14 @@ class TrainerTrial:
 
     def _check_and_name(self) -> None:
         """Only when `model_init` has run are all of the trial's values known, to us and to `hp_name`."""
-        known = trial_arguments.argument_names(self._trainer.args)
-        for name in self._drawn:
-            if self._active.is_leader and name not in known and name not in self._values.read_by_model_init:
-                say_once(
-                    f"hp_space returns {name!r}, which is not a training argument and is not used by model_init, so "
-                    f"it changes nothing.{nearest(name, known)}"
-                )
+        self._watch.refuse_misspelt()
         self._folder(self._trial)
 
     def _folder(self, trial: object) -> str:
         if self._name is None:
+            read = set(self._trial.names_read)
             wanted = self._functions.hp_name(self._trial) if self._functions.hp_name else f"run-{self._trial.number}"
+            self._trial.names_read.intersection_update(read)  # a value has no effect by being in a name
             self._name = self._active.folder(self._trainer.args.output_dir, wanted)
         return self._name
 
@@ -136,13 +152,17 @@ class TrainerTrial:
         if event == "on_train_begin":
             self._loggers_open = True
             args.run_name = "-".join(filter(None, [args.run_name, self._name]))
+            # Writing the state to a file lists the values, which is no use of them.
+            self._trainer.state.trial_params = Watched(self._trial.drawn(), self._trial.names_read)
+            if self._rates:
+                self._rates.begin()
             self._active.report_again(self._step(self._trainer.state.global_step))
             if self._active.order.leg:
                 self._rungs = Rungs(self._active, self._single_objective, self._step, may_skip=True)
                 trial_trainers.of(self._active).rungs = self._rungs
         elif event == "on_train_end":
-            if not (self._is_pruned or self._scored_metrics()):
-                self._evaluate_once()  # after this event it would open a second run in each logger
+            if not self._is_pruned:
+                self._finish()  # after this event, an evaluation would open a second run in each logger
             self._loggers_open = False
         return original(event, args, *rest, **kw)
 
@@ -169,11 +189,9 @@ class TrainerTrial:
         return objective
 
     def keep_best(self, original: Callable[..., bool], *args: object, **kwargs: object) -> bool:
-        is_best, state = original(*args, **kwargs), self._trainer.state
+        is_best = original(*args, **kwargs)
         if is_best and self._trainer.args.load_best_model_at_end and self._last:
             self._best = self._last[1]
-            state.best_global_step = state.global_step  # transformers 4 leaves it unset for save_strategy="best"
-            self._trainer.control.should_save = True  # the score must belong to weights that exist
         return is_best
 
     def _evaluate_once(self) -> Metrics:
@@ -196,12 +214,20 @@ class TrainerTrial:
         return found or (self._last[1] if self._last and self._last[0] == state.global_step else None)
 
     def _objective(self, metrics: Metrics) -> float | list[float]:
-        if self._functions.compute_objective:
-            value = self._functions.compute_objective(dict(metrics))
+        active, args = self._active, self._trainer.args
+        active.evaluations = lambda: [scores.measured([metrics], args)]
+        if compute := self._functions.compute_objective:
+            value = compute(dict(metrics))
         else:
-            metrics = {name: value for name, value in metrics.items() if not name.endswith(_BOOKKEEPING)}
-            self._check_direction(metrics)
-            value = default_compute_objective(metrics)
+            value = default_compute_objective({name: metrics[name] for name in scores.summed_by_default(metrics)})
+        score = self._as_score(value, metrics)
+        if active.wants_goal and not isinstance(score, list):
+            active.tell_goal(
+                goals.of_value(score, active.evaluations()) if compute else scores.default_goal(metrics, args)
+            )
+        return score
+
+    def _as_score(self, value: object, metrics: Metrics) -> float | list[float]:
         try:
             if len(self._active.order.directions) > 1:
                 return [float(each) for each in value]  # type: ignore[attr-defined]
@@ -211,18 +237,6 @@ class TrainerTrial:
                 f"The objective must be one number for each direction, not {value!r}. Check compute_objective; the "
                 f"metrics are {', '.join(metrics)}."
             ) from None
-
-    def _check_direction(self, metrics: Metrics) -> None:
-        rising = [name for name in metrics if any(word in name.lower() for word in _HIGHER_IS_BETTER)]
-        scored = [name for name in metrics if name != "epoch" and not name.endswith(("_runtime", "_per_second"))]
-        maximizes = self._active.order.directions[0] == "maximize"
-        if self._active.is_leader and rising and not maximizes:
-            say_once(
-                f"The default objective is the sum of the metrics, and this search will minimize it, although higher "
-                f"is better for {rising[0]}. Pass direction='maximize', or compute_objective."
-            )
-        elif self._active.is_leader and scored == ["eval_loss"] and maximizes:
-            say_once("This search will maximize eval_loss. Pass direction='minimize', or compute_objective.")
 
 
 def _global_batch(trainer: Trainer, ranks: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from enum import Enum
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.log import ranks_by_value, table
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.search.compat import running_trial
+from hf_ddp_ext.search.compat import values_of_plain_trial
 from hf_ddp_ext.trainer.strategies import Strategy
 
 DECIDE_SCORES = (
@@ -44,7 +44,7 @@ def compare(strategy: Strategy, job: Job, data_is_split: bool, resumed_step: int
     for name, parameter in trainer.model.named_parameters() if strategy.manages_batches else ():
         frozen = "" if parameter.requires_grad else " frozen"
         values[f"parameter {name}"] = f"{list(parameter.shape)} {str(parameter.dtype).removeprefix('torch.')}{frozen}"
-    drawn = _values_of_plain_trial()
+    drawn = values_of_plain_trial(inspect.currentframe())
     values |= {f"{_TRIAL}{name}": show(value) for name, value in drawn.items()}
     digest = hashlib.sha256(repr(values).encode()).hexdigest()
     if len(set(group.all_gather_object("the comparison of settings", digest))) == 1:
@@ -68,17 +68,6 @@ def compare(strategy: Strategy, job: Job, data_is_split: bool, resumed_step: int
     )
 
 
-def _values_of_plain_trial() -> dict[str, object]:
-    """Return the values of the Optuna trial that some caller of train() is running by itself, if there is one."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        for value in list(frame.f_locals.values()):
-            if params := running_trial(value):
-                return params
-        frame = frame.f_back
-    return {}
-
-
 def _refuse_different_trials(everyone: list[dict[str, str]], group: Group) -> None:
     """With TorchDistributedTrial only rank 0 has a real trial, so there is nothing to differ from."""
     names = dict.fromkeys(name for each in everyone for name in each if name.startswith(_TRIAL))
@@ -89,7 +78,8 @@ def _refuse_different_trials(everyone: list[dict[str, str]], group: Group) -> No
                 f"The ranks run Optuna trials of their own, and have drawn different values for "
                 f"{name.removeprefix(_TRIAL)!r} ({'; '.join(f'{ranks}: {value}' for value, ranks in held.items())}), "
                 "but they train one model together. Call hf_ddp_ext.optimize(objective, ...) on every rank in place "
-                "of study.optimize(objective, ...), which gives all ranks the same values."
+                "of study.optimize(objective, ...), which gives all ranks the same values. If a library calls Optuna "
+                "for you, as SetFit's hyperparameter_search does, build and train its trainer in such an objective."
             )
 
 

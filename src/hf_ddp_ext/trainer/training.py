@@ -15,7 +15,7 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import RankFailure
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search.active_trial import SearchRefused
+from hf_ddp_ext.search.refusals import SearchRefused
 from hf_ddp_ext.trainer import (
     best_model,
     callback_state,
@@ -300,6 +300,7 @@ class TrainingLoop:
         if control.should_training_stop and counters and counters != callback_state.counters(self._trainer):
             self._stop_holds = True  # unlike a stop for a time limit, one by such counters would come again
         if event == "on_train_begin":
+            trial_trainers.training_begins()
             self._follow_rungs()
         if event == "on_train_begin" and self._is_finished:
             self._restore(True)  # no epoch will run, and so ask for it
@@ -351,6 +352,13 @@ class TrainingLoop:
             original(model, trial, **kwargs)
         self._decisions.saved_step = trainer.state.global_step
         self._decisions.saves += 1
+
+    def save_best(self, original: Callable[..., bool], *args: object, **kwargs: object) -> bool:
+        is_best, trainer = original(*args, **kwargs), self._trainer
+        if is_best and trainer.args.load_best_model_at_end and trainer.state.global_step:
+            trainer.state.best_global_step = trainer.state.global_step  # transformers 4 may leave it unset
+            trainer.control.should_save = True
+        return is_best
 
     def load_best_model(self, original: Callable[[], None]) -> None:
         self._job.position.mark("loading the best model")

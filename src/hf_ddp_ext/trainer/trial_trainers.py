@@ -12,16 +12,18 @@ from accelerate.utils.memory import clear_device_cache
 from transformers import ProgressCallback, Trainer, TrainingArguments
 
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.log import logger, say_once
+from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import active_trial
-from hf_ddp_ext.search.active_trial import ActiveTrial, SearchRefused
+from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.search.refusals import SearchRefused
 from hf_ddp_ext.trainer import checkpoints, strategies
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.resume_state import FILE_PREFIX
 from hf_ddp_ext.trainer.rungs import Rungs
 from hf_ddp_ext.trainer.train_data import is_presharded, is_ray_shard
+from hf_ddp_ext.trainer.trial_checks import TrialChecks
 
 
 @dataclass
@@ -43,6 +45,7 @@ class TrialTrainers:
     """The trial is one of `hyperparameter_search`, which arranges all this itself."""
     scheduled: str | None = None
     """The folder of the one training that the scheduler judges."""
+    checks: TrialChecks | None = None
     rungs: Rungs | None = None
     """They are left here in on_train_begin, for the training loop to take."""
 
@@ -52,6 +55,22 @@ _by_trial: "weakref.WeakKeyDictionary[ActiveTrial, TrialTrainers]" = weakref.Wea
 
 def of(active: ActiveTrial) -> TrialTrainers:
     return _by_trial.setdefault(active, TrialTrainers())
+
+
+def is_in_an_objective() -> bool:
+    """Tell whether every trainer that is used now is part of a trial."""
+    active = active_trial.current()
+    return active is not None and not of(active).is_one_trainer
+
+
+def checks() -> TrialChecks | None:
+    active = active_trial.current()
+    return of(active).checks if active else None
+
+
+def training_begins() -> None:
+    if own := checks():
+        own.training_begins()
 
 
 def take_rungs() -> Rungs | None:
@@ -89,6 +108,10 @@ def enter(trainer: Trainer, anew: bool = False) -> None:
     active = active_trial.current()
     if active is None or (trainers := of(active)).is_one_trainer:
         return
+    if trainers.checks is None:
+        trainers.checks = TrialChecks(active)
+        active.cleanup.callback(setattr, trainers, "checks", None)  # it refers to the trial, which is its key
+        trainers.checks.meet(trainer)
     if anew or trainer not in trainers.folders:
         args, root = trainer.args, root_of(trainer.args)
         own = Path(args.output_dir).absolute()
@@ -127,8 +150,10 @@ def training(trainer: Trainer, resume: str | Path | bool | None) -> Iterator[str
         # Scripts name the last checkpoint in their folder, which may be a damaged one of an earlier try.
         is_own = isinstance(resume, str | Path) and Path(resume).parent == Path(trainer.args.output_dir)
         resume = earlier_checkpoint(active, [trainer.args.output_dir]) or (None if is_own else resume)
+    assert trainers.checks is not None
     try:
-        yield resume
+        with trainers.checks.training(trainer):
+            yield resume
     except Exception:
         active.cleanup.callback(close_loggers, trainer)
         raise
@@ -138,10 +163,8 @@ def _check_shards(trainer: Trainer, active: ActiveTrial) -> None:
     """Data that was sharded over the whole job would leave each parallel trial with a part of it."""
     size, dataset = active.job.group.size, trainer.train_dataset
     remedy = "Shard it inside the objective, by torch.distributed's rank and world size, or leave ranks_per_trial out."
-    if is_ray_shard(dataset) or (split_over := loaders.ranks_split_over(dataset)) not in (None, size):
+    if is_ray_shard(dataset) or loaders.ranks_split_over(dataset) not in (None, size):
         raise SearchRefused(f"The training data is not sharded over the {size} rank(s) of this trial. {remedy}")
-    if split_over is None and active.is_leader:
-        say_once(f"If the presharded data was cut for all ranks of the job, each trial sees only a part. {remedy}")
 
 
 def quiet_in_a_trial(trainer: Trainer) -> AbstractContextManager[None]:

@@ -1,138 +1,185 @@
-"""Finding searched arguments that nothing reads during a trial, and that therefore change nothing."""
+"""Refusing a searched value that changes nothing. One that may be read out of our sight is let through."""
 
 import dataclasses
+import difflib
 import inspect
-from collections.abc import Iterator, Mapping
-from types import CodeType, FrameType
-from typing import Any
+from collections.abc import Mapping
 
-from transformers import Seq2SeqTrainingArguments, Trainer
+from transformers import Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
-from hf_ddp_ext.log import say_once
+from hf_ddp_ext.log import nearest, say_once
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search.active_trial import ActiveTrial, SearchRefused
+from hf_ddp_ext.search.active_trial import ActiveTrial
+from hf_ddp_ext.search.messages import OwnRates
+from hf_ddp_ext.search.refusals import SearchRefused
+from hf_ddp_ext.trainer import side_effects
+from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.field_reads import FieldReads
+from hf_ddp_ext.trainer.trial_arguments import argument_names
 
-# Code that reads every field on another's behalf, and code that does so only to log or save them.
-_COPYING = ("dataclasses", "copy", "copyreg", "hf_ddp_ext.arguments")
-_COPYING_FUNCTIONS = ("to_dict", "to_json_string", "to_sanitized_dict", "__repr__", "__str__")
-_LOGGING = ("transformers.", "accelerate.", "torch.", "hf_ddp_ext.", "logging", "pickle")
-# Trainer reads these only to build an optimizer, which the user may do in its place.
-_FOR_THE_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_ADAM = ("adam_beta1", "adam_beta2", "adam_epsilon")
+_WARMUP = ("warmup_steps", "warmup_ratio")
+# Trainer reads these only to build an optimizer and a schedule, which the user may do in its place.
+_FOR_THE_OPTIMIZER = ("learning_rate", "optim", "weight_decay", *_ADAM, "lr_scheduler_type", *_WARMUP)
+_USE_AN_OBJECTIVE = "Build the trainer inside an objective, and search with hf_ddp_ext.optimize."
+_MISSPELT = 0.9
+
+
+def _overruled_by(name: str, args: TrainingArguments) -> str | None:
+    """Return the argument because of which Trainer reads this one and then does without it."""
+    if name == "num_train_epochs" and args.max_steps > 0:
+        return "max_steps"
+    if name in _WARMUP and args.lr_scheduler_type in ("constant", "reduce_lr_on_plateau"):
+        return "lr_scheduler_type"
+    if name == "warmup_ratio" and args.warmup_steps > 0:
+        return "warmup_steps"
+    if name in _ADAM and args.optim in ("sgd", "adagrad", "rmsprop", "adafactor"):
+        return "optim"
+    if name.startswith("generation_") and not getattr(args, "predict_with_generate", True):
+        return "predict_with_generate"
+    return None
+
+
+def _switches(params: Mapping[str, object], args: TrainingArguments) -> set[str]:
+    """Return the searched choices that could turn the use of another value on or off."""
+    stock = {each.name for each in dataclasses.fields(Seq2SeqTrainingArguments)}
+    counts = {name for name in params if name in stock and type(getattr(args, name, None)) in (int, float)}
+    return {name for name, value in params.items() if not isinstance(value, float)} - counts
 
 
 class FieldWatch:
-    """Watches a search's trials until each searched field has been seen to be read."""
+    """Watches one trial of `hyperparameter_search`. `before` holds the arguments without the drawn values."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._original = trainer, dict(vars(trainer.args))
-        self._settled: set[str] = set()
-
-    def start(self, drawn: Mapping[str, object], before: Mapping[str, object], patcher: Patcher) -> None:
-        """Note who reads the drawn fields until `patcher` closes. `before` holds the arguments without them."""
-        args = self._trainer.args
-        self._drawn = {name: value for name, value in drawn.items() if name in vars(args) and name not in self._settled}
-        self._read: set[str] = set()
-        self._read_in_bulk = False
+    def __init__(
+        self,
+        trainer: Trainer,
+        active: ActiveTrial,
+        drawn: Mapping[str, object],
+        before: Mapping[str, object],
+        is_passed_on: bool,
+        patcher: Patcher,
+    ) -> None:
+        """`is_passed_on` says that `hp_space` may also have put its values where we cannot follow them."""
+        self._trainer, self._active, self._drawn, self._before = trainer, active, drawn, before
+        self._is_passed_on, self._known = is_passed_on, argument_names(trainer.args)
         # __post_init__ may have passed a value on to another field.
         self._has_derived = any(
             name not in drawn and isinstance(value, int | float | str) and value != before.get(name)
-            for name, value in vars(args).items()
+            for name, value in vars(trainer.args).items()
         )
-        if not self._drawn:
+        self._reads = FieldReads(trainer.args, [name for name in drawn if name in self._known], patcher)
+
+    def refuse_misspelt(self) -> None:
+        """Call it when `model_init` has run. A name so close to an argument's need not wait for the training."""
+        for name in self._drawn:
+            is_unused = name not in self._known and name not in self._active.trial.names_read
+            close = difflib.get_close_matches(name, self._known, 1, _MISSPELT)
+            if is_unused and close and close[0] not in name:  # "learning_rate2" is a name of the user's own
+                raise self._no_such_argument(name)
+
+    def conclude(self) -> None:
+        """Collective, when the trial has ended or paused. A value counts as used if any rank has used it."""
+        own = [name for name in self._drawn if self._is_used(name)]
+        answers = self._active.job.group.all_gather_object("the end of a trial", (own, self._reads.in_bulk))
+        used = {name for names, _ in answers for name in names}
+        in_bulk = any(in_bulk for _, in_bulk in answers)
+        for name in self._drawn if self._active.is_leader else ():
+            if name not in used:
+                self._judge(name, in_bulk)
+
+    def _is_used(self, name: str) -> bool:
+        read = self._active.trial.names_read
+        if name in read or name in self._reads.by_users or self._was_applied(name):
+            return True
+        if name not in self._known:  # it may stand for a value that was drawn under another name
+            return self._is_passed_on or bool(read - set(self._drawn))
+        return name in self._reads.by_anyone and _overruled_by(name, self._trainer.args) is None
+
+    def _judge(self, name: str, in_bulk: bool) -> None:
+        trainer, args = self._trainer, self._trainer.args
+        if name not in self._known:
+            raise self._no_such_argument(name)
+        params = self._active.trial.drawn()
+        may_be_read = in_bulk or self._has_derived or bool(_switches(params, args) - {name})
+        if name not in {each.name for each in dataclasses.fields(Seq2SeqTrainingArguments)}:
+            self._judge_added_field(name, may_be_read, in_bulk)
+        elif may_be_read or self._is_passed_on or trainer.is_deepspeed_enabled:
             return
-        cls: Any = type(args)
-        original = cls.__getattribute__
-
-        def noting(owner: object, name: str) -> object:
-            if owner is args and (name == "__dict__" or (name in self._drawn and name not in self._read)):
-                self._note(name, inspect.currentframe().f_back)  # type: ignore[union-attr]
-            return original(owner, name)
-
-        patcher.callback(_restore, cls, vars(cls).get("__getattribute__"))
-        cls.__getattribute__ = noting
-
-    def _note(self, name: str, frame: FrameType | None) -> None:
-        is_direct = name != "__dict__"
-        while frame and (_module(frame) in _COPYING or frame.f_code.co_name in _COPYING_FUNCTIONS or _is_inner(frame)):
-            is_direct &= _is_inner(frame)
-            frame = frame.f_back
-        if is_direct and frame and not _module(frame).startswith("hf_ddp_ext.trainer.settings"):
-            self._read.add(name)
-        elif frame and not _module(frame).startswith(_LOGGING):
-            self._read_in_bulk = True
-
-    def conclude(self, active: ActiveTrial, read_by_model_init: set[str]) -> None:
-        """Collective, after a trial that ran to its end. Refuse where it is certain, and warn where it is not."""
-        names, trainer = list(self._drawn), self._trainer
-        if not names:
-            return
-        flags = [name in self._read or name in read_by_model_init or self._was_applied(name) for name in names]
-        in_bulk, *used = active.job.group.any("the end of a trial", [self._read_in_bulk, *flags])
-        self._settled.update(name for name, is_used in zip(names, used, strict=True) if is_used)
-        stock = {each.name for each in dataclasses.fields(Seq2SeqTrainingArguments)}
-        unused = [name for name in names if name not in self._settled and name not in stock]
-        passed_over = [name for name in names if name not in self._settled and name in _FOR_THE_OPTIMIZER]
-        if passed_over and active.is_leader and not trainer.is_deepspeed_enabled:
-            say_once(
-                f"hp_space draws {', '.join(map(repr, passed_over))}, but the optimizer was built without reading "
-                "that, so it changes nothing. Leave out optimizer_cls_and_kwargs, or use the arguments in your "
-                "create_optimizer."
-            )
-        if not unused:
-            return
-        # Another value may switch the reading on, and a loader's workers read where we cannot see.
-        switches = [name for name, value in active.trial.params.items() if not isinstance(value, float)]
-        may_be_read = in_bulk or self._has_derived or trainer.args.dataloader_num_workers or set(switches) - set(unused)
-        certain = [name for name in unused if not may_be_read or (not in_bulk and self._is_read_when_built(name))]
-        advice = "Build the trainer inside an objective, and search with hf_ddp_ext.optimize."
-        if certain:
+        elif (other := _overruled_by(name, args)) and other not in self._drawn:
+            value = getattr(args, other)
             raise SearchRefused(
-                f"hp_space draws {', '.join(map(repr, certain))}, but nothing reads that from the arguments during a "
-                f"trial, so every trial would train the same thing. {type(trainer).__name__} has probably used it when "
-                f"it was built. {advice}"
+                f"hp_space draws {name!r}, which changes nothing with {other}={getattr(value, 'value', value)!r}. "
+                f"Change {other}, or leave {name!r} out of the search."
             )
-        self._settled.update(unused)
-        if active.is_leader:
+        elif name in _FOR_THE_OPTIMIZER and name not in self._reads.by_anyone:
+            raise SearchRefused(
+                f"hp_space draws {name!r}, but the optimizer and its schedule were built without reading that, so it "
+                "changes nothing. Leave out optimizer_cls_and_kwargs, or use the arguments in your create_optimizer "
+                "and create_scheduler."
+            )
+
+    def _judge_added_field(self, name: str, may_be_read: bool, in_bulk: bool) -> None:
+        trainer = self._trainer
+        # A loader's workers read where we cannot see, and a paused trial may read the field later.
+        may_be_read |= self._is_passed_on or bool(trainer.args.dataloader_num_workers) or self._active.has_paused
+        if not may_be_read or (not in_bulk and self._is_read_when_built(name)):
+            raise SearchRefused(
+                f"hp_space draws {name!r}, but nothing reads that from the arguments during a trial, so every trial "
+                f"would train the same thing. {type(trainer).__name__} has probably used it when it was built. "
+                f"{_USE_AN_OBJECTIVE}"
+            )
+        if not self._active.has_paused:
             say_once(
-                f"hp_space draws {', '.join(map(repr, unused))}, which nothing was seen to read from the arguments "
-                f"during trial {active.trial.number}. If it is used only when the trainer is built, it changes "
-                f"nothing. In that case: {advice}"
+                f"hp_space draws {name!r}, which nothing was seen to read from the arguments. If it is used only when "
+                f"the trainer is built, it changes nothing. In that case: {_USE_AN_OBJECTIVE}"
             )
+
+    def _no_such_argument(self, name: str) -> SearchRefused:
+        return SearchRefused(
+            f"hp_space returns {name!r}, which is not a training argument and is not read from the trial, so it "
+            f"changes nothing.{nearest(name, self._known)} A value that only your own code uses need not be returned."
+        )
 
     def _was_applied(self, name: str) -> bool:
         """Tell whether the user's own code has put the value where the constructor had put the original one."""
         trainer, value = self._trainer, self._drawn[name]
         holders = (trainer, trainer.model, getattr(trainer.model, "config", None), trainer.data_collator)
-        is_new = value != self._original.get(name)
+        is_new = name not in self._before or value != self._before[name]
         return is_new and any(getattr(holder, name, self) is value for holder in holders)
 
     def _is_read_when_built(self, name: str) -> bool:
         """Tell whether one of the trainer's constructors names the field."""
-        constructors = [
-            inspect.unwrap(vars(cls)["__init__"]) for cls in type(self._trainer).__mro__[:-1] if "__init__" in vars(cls)
-        ]
-        return any(name in code.co_names for each in constructors for code in _codes(getattr(each, "__code__", None)))
+        classes = [cls for cls in type(self._trainer).__mro__[:-1] if "__init__" in vars(cls)]
+        codes = [getattr(inspect.unwrap(vars(cls)["__init__"]), "__code__", None) for cls in classes]
+        return any(name in inner.co_names for code in codes if code for inner in side_effects.codes_in(code))
 
 
-def _restore(cls: type, method: object) -> None:
-    if method is None:
-        delattr(cls, "__getattribute__")
-    else:
-        cls.__getattribute__ = method  # type: ignore[assignment, method-assign]
+class RateWatch:
+    """Follows one training whose `learning_rate` was drawn, where the user's code also has the value itself.
 
+    Its optimizer may then have rates that were derived from it. The proof that they were not is a second trial with
+    the same rates, which is refused before its first step.
+    """
 
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+    def __init__(self, trainer: Trainer, active: ActiveTrial, patcher: Patcher) -> None:
+        self._trainer, self._active, self._patcher = trainer, active, patcher
+        self._found: OwnRates | None = None
 
+    def begin(self) -> None:
+        """Call it when the optimizer and its schedule exist."""
+        trainer, drawn = self._trainer, self._trainer.args.learning_rate
+        rates = internals.rates_under_stock_schedule(trainer) if self._active.is_leader else []
+        if not rates or drawn in rates:
+            return
+        params = self._active.trial.drawn()
+        names = [name for name, value in params.items() if value == drawn]
+        if names and not _switches(params, trainer.args) - set(names):
+            self._reads = FieldReads(trainer.args, ["learning_rate"], self._patcher)
+            self._found = OwnRates(names[0], drawn, rates, is_unread=False)
+            self._active.trial.tell(self._found)
 
-def _is_inner(frame: FrameType) -> bool:
-    """Tell whether this is a comprehension, which before Python 3.12 has a frame of its own."""
-    return frame.f_code.co_name in ("<dictcomp>", "<listcomp>", "<genexpr>")
-
-
-def _codes(code: CodeType | None) -> Iterator[CodeType]:
-    if code is not None:
-        yield code
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                yield from _codes(constant)
+    def conclude(self) -> None:
+        if self._found and not (self._reads.by_users or self._reads.in_bulk):
+            groups = self._trainer.optimizer.param_groups
+            if [group["lr"] for group in groups] == self._trainer.lr_scheduler.get_last_lr():  # nobody else sets them
+                self._active.trial.tell(dataclasses.replace(self._found, is_unread=True))

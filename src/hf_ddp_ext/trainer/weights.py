@@ -1,10 +1,11 @@
-"""The weights of a model that is not sharded: a checkpoint gives back all that were trained.
+"""A model's weights: a checkpoint gives back all that were trained.
 
 Trainer's own saving and loading run as they are. This module adds what they would lose.
 """
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,6 +28,41 @@ def storable(model: nn.Module) -> dict[str, torch.Tensor]:
         state[name] = tensor.clone(memory_format=torch.contiguous_format) if place in seen else tensor.contiguous()
         seen.add(place)
     return state
+
+
+def state_by_name(model: nn.Module) -> dict[str, Any]:
+    """Return the model's own tensors, under names that do not depend on whether it is compiled."""
+    return {_plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
+
+
+def load_state(model: nn.Module, state: Mapping[str, object]) -> None:
+    """Load any part of what `state_by_name` returns."""
+    names = {_plain_name(name): name for name in model.state_dict(keep_vars=True)}
+    model.load_state_dict({names[name]: value for name, value in state.items()}, strict=False)
+
+
+def _plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def trained_state(trainer: Trainer) -> dict[str, Any]:
+    """Return the state with tied weights once. Under PEFT, leave out the frozen base, which `model_init` rebuilds."""
+    model = trainer.model
+    once = {
+        id(value) if torch.is_tensor(value) else name: (name, value) for name, value in state_by_name(model).items()
+    }
+    state = dict(once.values())
+    adapters = getattr(model, "peft_config", None)
+    if not isinstance(adapters, Mapping):
+        return state
+    optimized = {id(each) for group in getattr(trainer.optimizer, "param_groups", ()) for each in group["params"]}
+    buffers = {id(each) for each in model.buffers()}
+
+    def is_kept(name: str, value: object) -> bool:
+        is_trained = getattr(value, "requires_grad", False) or id(value) in optimized
+        return is_trained or id(value) in buffers or not adapters.keys().isdisjoint(name.split("."))
+
+    return {name: value for name, value in state.items() if is_kept(name, value)}
 
 
 def save_beside_adapters(model: nn.Module, folder: Path) -> None:

@@ -58,6 +58,7 @@ _NEEDS: dict[str, list[tuple[type, str, str]]] = {
         (Trainer, "_report_to_hp_search", "trial step metrics"),
         (Trainer, "_determine_best_metric", "metrics trial"),
         (Trainer, "_get_train_sampler", ""),
+        (Trainer, "_set_signature_columns_if_needed", ""),
         (Trainer, "_load_from_checkpoint", "resume_from_checkpoint"),
         (AcceleratorState, "_reset_state", ""),
         (AcceleratorState, "_shared_state", ""),

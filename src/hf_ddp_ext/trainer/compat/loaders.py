@@ -8,9 +8,11 @@ from enum import Enum, auto
 from itertools import islice, zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 from accelerate.state import GradientState
+from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 # Trainer takes anything iterable for a loader, a data set or a sampler, and looks for attributes as it goes.
@@ -78,6 +80,20 @@ def is_split_by_node(dataset: object) -> bool:
 def ranks_split_over(dataset: Loader) -> int | None:
     """Return the world size that `split_dataset_by_node` was given, if the data set came from there."""
     return int(dataset._distributed.world_size) if is_split_by_node(dataset) else None
+
+
+def has_transform(dataset: object) -> bool:
+    """Tell whether a data set of `datasets` computes its rows when they are read."""
+    return getattr(dataset, "_format_type", None) == "custom"
+
+
+def rows_of_table(dataset: Loader) -> tuple[Any, NDArray[np.int64]] | None:
+    """Return the Arrow table of a data set of `datasets`, and the sorted numbers of the rows that it uses."""
+    if not type(dataset).__module__.startswith("datasets."):
+        return None
+    chosen = dataset._indices
+    rows = np.arange(len(dataset)) if chosen is None else np.sort(chosen.column(0).to_numpy().astype(np.int64))
+    return dataset.data.table, rows
 
 
 def batch_sampler_of(loader: Loader) -> Loader:

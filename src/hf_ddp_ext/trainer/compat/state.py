@@ -10,7 +10,7 @@ import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer, trainer_utils
 from transformers.trainer_pt_utils import LabelSmoother
 
 from hf_ddp_ext.patching import Patcher
@@ -238,6 +238,29 @@ def adopt_model(trainer: Trainer, model: nn.Module) -> None:
     if trainer.place_model_on_device:
         trainer._move_model_to_device(model, trainer.args.device)
     trainer.model = trainer.model_wrapped = trainer.callback_handler.model = model
+
+
+def align_special_tokens(trainer: Trainer) -> None:
+    """Do to a new model what train() does to it. transformers 4 does that only to the model that it replaces."""
+    align = getattr(trainer_utils, "align_special_tokens", None)
+    has_tokens = isinstance(trainer.processing_class, PreTrainedTokenizerBase | ProcessorMixin)
+    if align and has_tokens and hasattr(trainer.model, "config"):
+        align(trainer.model, trainer.processing_class)
+
+
+def used_columns(trainer: Trainer) -> list[str]:
+    """Return the columns that `remove_unused_columns` keeps. The trainer does not learn that we asked."""
+    with Patcher() as patcher:
+        patcher.set(trainer, "_signature_columns", trainer._signature_columns)
+        trainer._set_signature_columns_if_needed()
+        return list(trainer._signature_columns)
+
+
+def rates_under_stock_schedule(trainer: Trainer) -> list[float]:
+    """Return the rates that the optimizer was built with, or nothing if the user's own schedule may replace them."""
+    if trainer.is_deepspeed_enabled or not trainer._created_lr_scheduler:
+        return []
+    return [float(group.get("initial_lr", group["lr"]) or 0) for group in trainer.optimizer.param_groups]
 
 
 def isolate_loggers(trainer: Trainer, patcher: Patcher) -> None:

@@ -1,6 +1,6 @@
 """The interface of a strategy, which is also the strategy for one process."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -36,6 +36,8 @@ class Strategy:
     """Each forward pass runs collectives, so all ranks must run the same passes and none can repeat one by itself."""
     manages_batches = True
     """Uneven data, the loss scale, exact evaluation, whole checkpoints and recovery from failures are ours."""
+    can_hold_best = True
+    """The weights of a search's best trial can be gathered, and be given to a new model."""
 
     def __init__(self, trainer: Trainer, group: Group) -> None:
         self.trainer, self.group = trainer, group
@@ -111,18 +113,35 @@ class Strategy:
         """Build the accelerator anew, for the present arguments and the present process group."""
         self.trainer.create_accelerator_and_postprocess()
 
-    def why_cannot_load(self, checkpoint: str, can_read: Sequence[object]) -> str | None:
-        """Return why `adopt` cannot load a checkpoint, given which ranks can read it."""
-        return None if any(can_read) else "is on no rank's disk"
+    def build(self, build: Callable[[], nn.Module]) -> nn.Module:
+        """Collective: give the trainer a new model."""
+        model = build()
+        internals.adopt_model(self.trainer, model)
+        return model
 
-    def adopt(self, build: Callable[[], nn.Module], checkpoint: str | None = None, source: int = 0) -> None:
-        """Collective: give the trainer a new model, with the weights of a checkpoint that rank `source` can read."""
-        internals.adopt_model(self.trainer, build())
-        if checkpoint is not None:
-            if self.group.rank == source:
-                weights.load(self.trainer, checkpoint, lambda: internals.load_weights(self.trainer, checkpoint))
-                weights.load_named_adapters(self.trainer.model, checkpoint)
-            self.broadcast_weights(source)
+    def whole_weights(self) -> dict[str, object]:
+        """Collective: return, on rank 0, all that tells the trained model from a newly built one."""
+        return weights.trained_state(self.trainer)
+
+    def load_whole_weights(self, state: Mapping[str, object], source: int) -> None:
+        """Collective: put what `whole_weights` returned, which rank `source` has, into a model from `build`."""
+        others = {name: value for name, value in state.items() if not isinstance(value, torch.Tensor)}
+        others = self.group.broadcast_object("the best model's weights", others, source)
+        weights.load_state(self.trainer.model, {**state, **others})
+        self.broadcast_weights(source)
+
+    def why_cannot_load(self, checkpoint: str, can_read: Sequence[object]) -> str | None:
+        """Collective: return why `read_checkpoint` cannot load a checkpoint, given which ranks can read it."""
+        return None
+
+    def read_checkpoint(self, checkpoint: str, source: int) -> None:
+        """Collective: load a checkpoint that rank `source` can read into a model from `build`. Then `share_loaded`."""
+        if self.group.rank == source:
+            weights.load(self.trainer, checkpoint, lambda: internals.load_weights(self.trainer, checkpoint))
+            weights.load_named_adapters(self.trainer.model, checkpoint)
+
+    def share_loaded(self, source: int) -> None:
+        self.broadcast_weights(source)
 
     def broadcast_weights(self, source: int) -> None:
         model = self.trainer.model
@@ -143,6 +162,7 @@ class StockStrategy(Strategy):
     def __init__(self, trainer: Trainer, group: Group, name: str) -> None:
         super().__init__(trainer, group)
         self.name = name
+        self.can_hold_best = name in ("DataParallel", "smddp")
 
     @property
     def saving_is_collective(self) -> bool:
@@ -152,9 +172,6 @@ class StockStrategy(Strategy):
 
     def set_up_trial(self, stock_set_up: Callable[[], None], patcher: Patcher) -> None:
         stock_set_up()
-
-    def why_cannot_load(self, checkpoint: str, can_read: Sequence[object]) -> str | None:
-        return super().why_cannot_load(checkpoint, can_read) or f"cannot be loaded under {self.name}"
 
     def release_model(self) -> None:
         self.trainer.accelerator.free_memory()

@@ -1,7 +1,8 @@
 """FSDP2 and DeepSpeed. Their own code sums the gradients, and every rank must run every pass."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import cast
 
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ from transformers import Trainer
 from hf_ddp_ext.distributed import zero
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import notes
+from hf_ddp_ext.trainer import notes, weights
 from hf_ddp_ext.trainer.compat import sharding
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.strategies.base import Strategy
@@ -42,6 +43,33 @@ class ShardedStrategy(Strategy):
 
     def set_up_trial(self, stock_set_up: Callable[[], None], patcher: Patcher) -> None:
         stock_set_up()
+
+    def whole_weights(self) -> dict[str, object]:
+        """Only one tensor at a time is whole on a device."""
+        state = {}
+        with self.group.waiting("the best model's weights"), torch.no_grad():
+            for name, part in weights.trained_state(self.trainer).items():
+                if isinstance(part, torch.Tensor):
+                    with self._gathered(part) as whole:
+                        state[name] = whole.to("cpu", copy=True) if self.group.rank == 0 else None
+        return dict(state)
+
+    def load_whole_weights(self, state: Mapping[str, object], source: int) -> None:
+        own = weights.state_by_name(self.trainer.model)
+        for name in self.group.broadcast_object("the best model's weights", list(state), source):
+            shape = getattr(own[name], "ds_shape", own[name].shape)
+            whole = torch.empty(shape, dtype=own[name].dtype, device=self.group.device)
+            if self.group.rank == source:
+                whole.copy_(cast(torch.Tensor, state[name]))
+            self.group.broadcast("the best model's weights", [whole], source)
+            with self.group.waiting("the best model's weights"), torch.no_grad():
+                self._assign(own[name], whole)
+
+    def _gathered(self, part: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
+        raise NotImplementedError
+
+    def _assign(self, part: torch.Tensor, whole: torch.Tensor) -> None:
+        raise NotImplementedError
 
     def release_model(self) -> None:
         notes.of(self.trainer).sharded_over = None
@@ -75,16 +103,41 @@ class FSDP2Strategy(ShardedStrategy):
         is_file = self.group.broadcast_object("the best checkpoint", sharding.is_fsdp_file(checkpoint))
         if any(can_read) and not (can_read[0] if is_file else all(can_read)):
             return "is not on a disk that all ranks share, which FSDP2 needs"
-        return super().why_cannot_load(checkpoint, can_read)
+        return None
 
-    def adopt(self, build: Callable[[], nn.Module], checkpoint: str | None = None, source: int = 0) -> None:
+    def build(self, build: Callable[[], nn.Module]) -> nn.Module:
         self.renew_accelerator()
-        internals.adopt_model(self.trainer, build())
-        if checkpoint is not None:
-            sharding.shard(self.trainer)
-            internals.load_best_weights(self.trainer, checkpoint)
-            notes.of(self.trainer).sharded_over = self.group.generation
-            notes.of(self.trainer).holds_search_result = True
+        return super().build(build)
+
+    def load_whole_weights(self, state: Mapping[str, object], source: int) -> None:
+        self._shard()
+        super().load_whole_weights(state, source)
+
+    def read_checkpoint(self, checkpoint: str, source: int) -> None:
+        self._shard()
+        internals.load_best_weights(self.trainer, checkpoint)
+
+    def share_loaded(self, source: int) -> None:
+        """Each rank has read its own part."""
+
+    def _shard(self) -> None:
+        sharding.shard(self.trainer)
+        notes.of(self.trainer).sharded_over = self.group.generation
+        notes.of(self.trainer).holds_search_result = True
+
+    def _gathered(self, part: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
+        from torch.distributed.tensor import DTensor
+
+        # An offloaded part must be on the device of its mesh for the collective.
+        return nullcontext(part.to(part.device_mesh.device_type).full_tensor() if isinstance(part, DTensor) else part)  # type: ignore[attr-defined]
+
+    def _assign(self, part: torch.Tensor, whole: torch.Tensor) -> None:
+        from torch.distributed.tensor import DTensor, distribute_tensor
+
+        if isinstance(part, DTensor):
+            part.to_local().copy_(distribute_tensor(whole, part.device_mesh, part.placements).to_local())
+        else:
+            part.copy_(whole)
 
 
 class DeepSpeedStrategy(ShardedStrategy):
@@ -116,13 +169,35 @@ class DeepSpeedStrategy(ShardedStrategy):
     def follow_batch_settings(self, patcher: Patcher) -> None:
         sharding.follow_batch_settings(self.trainer, patcher)
 
-    def adopt(self, build: Callable[[], nn.Module], checkpoint: str | None = None, source: int = 0) -> None:
+    def build(self, build: Callable[[], nn.Module]) -> nn.Module:
         zero.agree_on_ids(self.group)
         self.renew_accelerator()
-        internals.adopt_model(self.trainer, model := build())
-        if checkpoint is not None:
-            sharding.load_zero_checkpoint(model, checkpoint, self.group.rank == source, source)
-            whole = [each for each in (*model.parameters(), *model.buffers()) if not hasattr(each, "ds_id")]
-            self.group.broadcast("the best model's weights", whole, source)
-            sharding.start_engine(self.trainer)
-            notes.of(self.trainer).sharded_over = self.group.generation
+        return super().build(build)
+
+    def load_whole_weights(self, state: Mapping[str, object], source: int) -> None:
+        super().load_whole_weights(state, source)
+        self._start_engine()
+
+    def read_checkpoint(self, checkpoint: str, source: int) -> None:
+        sharding.load_zero_checkpoint(self.trainer.model, checkpoint, self.group.rank == source, source)
+
+    def share_loaded(self, source: int) -> None:
+        model = self.trainer.model
+        whole = [each for each in (*model.parameters(), *model.buffers()) if not hasattr(each, "ds_id")]
+        self.group.broadcast("the best model's weights", whole, source)
+        self._start_engine()
+
+    def _start_engine(self) -> None:
+        sharding.start_engine(self.trainer)
+        notes.of(self.trainer).sharded_over = self.group.generation
+
+    @contextmanager
+    def _gathered(self, part: torch.Tensor, modifier: int | None = None) -> Iterator[torch.Tensor]:
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters([part], modifier_rank=modifier):  # nothing, unless it is partitioned
+            yield part.data
+
+    def _assign(self, part: torch.Tensor, whole: torch.Tensor) -> None:
+        with self._gathered(part, modifier=0) as gathered:
+            gathered.copy_(whole)

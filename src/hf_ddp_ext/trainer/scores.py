@@ -1,0 +1,38 @@
+"""A trainer's metrics as the search sees them: the default score, and the direction of each."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from transformers import TrainingArguments
+
+from hf_ddp_ext.search import goals
+from hf_ddp_ext.search.goals import Goal, Metric
+
+# Stock's default objective leaves out only the first three, and would add the others to the score.
+_BOOKKEEPING = re.compile(
+    r"epoch|.*_runtime|.*_per_second|.*_model_preparation_time|.*_jit_compilation_time|.*num_input_tokens_seen"
+    r"|.*_mem_[cg]pu(_(alloc|peaked)_delta)?"
+)
+
+
+def goal_of(name: str, args: TrainingArguments) -> Goal:
+    chosen = args.metric_for_best_model
+    is_chosen = chosen is not None and name in (chosen, f"eval_{chosen}")
+    return goals.of_metric(name, args.greater_is_better if is_chosen else None)
+
+
+def measured(logs: Iterable[Mapping[str, object]], args: TrainingArguments) -> list[Metric]:
+    """Return the numbers in these logs that could be a score, in their order."""
+    numbers = [(name, value) for entry in logs for name, value in entry.items() if isinstance(value, float)]
+    known = {name: goal_of(name, args) for name in dict(numbers) if not _BOOKKEEPING.fullmatch(name)}
+    return [(known[name], value) for name, value in numbers if name in known]
+
+
+def summed_by_default(metrics: Mapping[str, float]) -> list[str]:
+    """Return the metrics that Trainer's default objective adds up: the loss only if there is no other."""
+    names = [name for name in metrics if not _BOOKKEEPING.fullmatch(name)]
+    return [name for name in names if name != "eval_loss"] or names
+
+
+def default_goal(metrics: Mapping[str, float], args: TrainingArguments) -> Goal:
+    return goals.of_sum([goal_of(name, args) for name in summed_by_default(metrics)])
