@@ -120,7 +120,33 @@ def whole(loader: Loader, ranks: int, keep_last: bool = False) -> DataLoader[obj
     sampler = batch_sampler_of(loader)
     if type(sampler) is BatchSampler and size:
         sampler = BatchSampler(sampler.sampler, size, sampler.drop_last and not keep_last)
+    elif keep_last:
+        sampler = _keeping_last(sampler)
     return rebuild(loader, batch_sampler=sampler)
+
+
+def _keeping_last(sampler: Loader) -> Loader:
+    """Return a copy of a subclass of BatchSampler that drops no short batch, nor do the samplers that it combines."""
+    if not isinstance(sampler, BatchSampler) or not vars(sampler).get("drop_last"):
+        return sampler
+    own = copy.copy(sampler)
+    own.drop_last = False
+    for name, value in vars(sampler).items():
+        if isinstance(value, list) and value and isinstance(value[0], BatchSampler):
+            setattr(own, name, [_keeping_last(each) for each in value])
+    return own
+
+
+def pads_last_round(loader: Loader) -> bool:
+    """Tell whether accelerate fills the last batches of this loader with the first rows."""
+    shards = [each for each in (loader.sampler, loader.batch_sampler) if isinstance(each, BatchSamplerShard)]
+    return any(shard.batch_size and shard.even_batches and not shard.drop_last for shard in shards)
+
+
+def drops_short_batches(loader: Loader) -> bool:
+    """Tell whether stock would leave out each short batch of this loader, and a last round that is not full."""
+    sampler = batch_sampler_of(loader) if sharing(loader) is Sharing.SPLIT else None
+    return bool(getattr(sampler, "batch_size", None) and getattr(sampler, "drop_last", False))
 
 
 def private_copy(loader: Loader) -> tuple[Loader, DataLoader[object]] | None:
