@@ -1,5 +1,6 @@
 """The user's loaders, collectives and processes behave as in stock, and where stock is wrong we are right."""
 
+import collections
 import itertools
 import signal
 import subprocess
@@ -266,3 +267,68 @@ def test_buffers_of_different_shapes_are_left_to_their_ranks(ranks):
         return model.middle[0].running_mean.tolist()
 
     ranks.agreed(body, 3)
+
+
+class Meter:
+    def __init__(self):
+        self.total = torch.zeros(())
+        self.rounds = 0
+
+
+class Tallying(toys.Trainer):
+    """It adds up the squared labels in the ways that subclasses do, and reports them in `log`."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.lists = collections.defaultdict(list)
+        self.meter = Meter()
+        self.write_rows = None
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        values = inputs["labels"].square()
+        accelerator = self.accelerator
+        self.lists["local"].append(values.mean().item())
+        self.lists["gathered"].append(accelerator.gather(values).mean().item())
+        self.lists["trimmed"].append(accelerator.gather_for_metrics(values).mean().item())
+        self.lists["of_means"].append(accelerator.gather(values.mean()).mean().item())
+        self.lists["largest"].append(accelerator.gather(values).max().item())
+        self.meter.total += accelerator.gather(values).sqrt().mean()
+        self.meter.rounds += 1
+        if self.write_rows:
+            self.write_rows(accelerator.gather_for_metrics(inputs["row"]).tolist())
+        return super().compute_loss(model, inputs, return_outputs)
+
+    def log(self, logs, *args):
+        logs.update({f"eval_{name}": sum(values) / len(values) for name, values in self.lists.items()})
+        logs["eval_running"] = self.meter.total.item() / self.meter.rounds
+        super().log(logs, *args)
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_a_subclasss_own_metrics_are_exact_or_else_stocks(ranks, count):
+    cases = [("indexed", 2), ("indexed", 13), ("indexed", 20), ("indexed", 23), ("drop_last", 23)]
+    cases += [("writes", 13), ("writes", 23), ("stream", 13), ("stream", 23)]
+
+    def evaluate(kind, rows, stock):
+        data = Stream(points(rows)) if kind == "stream" else points(rows)
+        settings = {"per_device_eval_batch_size": 3, "dataloader_drop_last": kind == "drop_last"}
+        tested = trainer(cls=Tallying, stock=stock, evaluation=data, **settings)
+        written = []  # like a file, it is not among the trainer's attributes
+        if kind in ("writes", "stream"):
+            tested.write_rows = written.extend
+        metrics = tested.evaluate()
+        assert metrics.items() <= tested.state.log_history[-1].items()
+        return metrics, written
+
+    def body(rank):
+        return [(*evaluate(*case, stock=False), evaluate(*case, stock=True)[0]) for case in cases]
+
+    for results in ranks.run(body, count):
+        for (kind, rows), (ours, seen, stock) in zip(cases, results, strict=True):
+            data = collate(points(rows))
+            assert seen == (list(range(rows)) if kind in ("writes", "stream") else [])
+            assert ours["eval_loss"] == close_to(Regressor()(**data)["loss"].item())
+            for name in ("local", "gathered", "trimmed", "of_means"):
+                assert ours[f"eval_{name}"] == close_to(data["labels"].square().mean().item()), (kind, rows, name)
+            if kind in ("indexed", "drop_last"):
+                assert [ours["eval_running"], ours["eval_largest"]] == [stock["eval_running"], stock["eval_largest"]]

@@ -67,10 +67,77 @@ def test_it_trains_as_in_stock_and_evaluates_any_number_of_rows(ranks, folder, k
     (stock_1, stock_2, ours_1, ours_2), loss = ranks.agreed(body, 3, deadline=300)
     assert ours_1 == close_to(stock_1) and ours_2 == close_to(stock_2) and ours_1 != close_to(ours_2)
     if kind != "KTO":  # its loss is taken against a mean over all ranks' rows
-        # Sentence Transformers turns dataloader_drop_last on whenever there are several ranks.
-        same = {"per_device_eval_batch_size": 2, "dataloader_drop_last": kind == "SentenceTransformer"}
-        alone = lambda rank: build(kind, folder, eval_rows=7, **same).evaluate()["eval_loss"]  # noqa: E731
+        alone = lambda rank: build(kind, folder, eval_rows=7, per_device_eval_batch_size=2).evaluate()["eval_loss"]  # noqa: E731
         assert loss == close_to(ranks.agreed(alone, 1, deadline=300))
+
+
+def evaluate_policy(kind, folder, size, generations, stream=False):
+    """Return the metrics of nine prompts whose mean reward is 4, and this rank's prompts in each round."""
+    import trl
+
+    def reward(number, **columns):
+        rounds.append(number)
+        return [float(each) for each in number]
+
+    base = getattr(trl, f"{kind}Config")
+    rounds = []
+    settings = {"per_device_eval_batch_size": size, "num_generations": 2, "num_generations_eval": generations}
+    config = type("Config", (DDPArgumentsMixin, base), {})(**SETTINGS | settings, max_completion_length=2)
+    data = datasets.Dataset.from_list([{"prompt": text(n), "number": n} for n in range(9)])
+    given = {"train_dataset": data, "eval_dataset": data.to_iterable_dataset() if stream else data}
+    trainer = getattr(trl, f"{kind}Trainer")(folder, reward, config, callbacks=[DDPCallback()], **given)
+    trainer.evaluate()
+    return trainer.state.log_history[-1], rounds
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_their_own_metrics_are_exact_or_else_stocks(ranks, folder, count):
+    exact = {"SFT": ["mean_token_accuracy", "entropy"], "DPO": ["rewards/margins", "logps/chosen"]}
+    exact["Reward"] = ["accuracy", "margin"]
+    # Each is a batch size and a group size. On several ranks, some groups span batches.
+    shapes = {1: [(4, 2)], 2: [(4, 2), (3, 2), (2, 4)], 3: [(4, 2), (2, 3), (4, 6)]}[count]
+
+    def logged(kind, stock, size):
+        trainer = build(kind, folder, stock, eval_rows=17, per_device_eval_batch_size=size)
+        if kind == "DPO":  # its rewards are zero while the model equals the reference
+            trainer.model.lm_head.weight.data *= 2
+        trainer.evaluate()
+        return trainer.state.log_history[-1]
+
+    def body(rank):
+        # In one batch of all rows, every rank has the truth.
+        offline = {kind: [logged(kind, False, 3), logged(kind, True, 3), logged(kind, True, 17)] for kind in exact}
+        policies = [("GRPO", *shape, stream) for shape in shapes for stream in (False, True)]
+        policies.append(("RLOO", *shapes[-1], False))
+        return offline, {(kind, *rest): evaluate_policy(kind, folder, *rest) for kind, *rest in policies}
+
+    results = ranks.run(body, count, deadline=400)
+    offline, policies = results[0]
+    for kind, (ours, stock, truth) in offline.items():
+        for name in ours.keys() - {"eval_loss"}:
+            if name.removeprefix("eval_") in exact[kind]:
+                assert ours[name] == close_to(truth[name], 1e-4), (kind, name)
+            elif not name.endswith(("_time", "runtime", "_per_second")):
+                assert abs(ours[name] - truth[name]) <= abs(stock[name] - truth[name]) + 1e-4, (kind, name)
+    for case, (metrics, _) in policies.items():
+        assert metrics["eval_reward"] == close_to(4), case
+        generations = case[2]
+        for batches in zip(*(own[case][1] for _, own in results), strict=True):
+            prompts = [prompt for batch in batches for prompt in batch]
+            assert prompts == [prompt for prompt in prompts[::generations] for _ in range(generations)], case
+
+
+def test_sentence_transformers_evaluates_every_row_although_it_drops_the_last_batch_in_training(ranks, folder):
+    def body(rank):
+        trainer = build("SentenceTransformer", folder, per_device_eval_batch_size=2)
+        seen = []
+        assert trainer.args.dataloader_drop_last
+        several = datasets.DatasetDict({"a": rows("SentenceTransformer", 7), "b": rows("SentenceTransformer", 3)})
+        for data in (several["a"], several):
+            seen.append(trainer.evaluation_loop(trainer.get_eval_dataloader(data), "Evaluation", True).num_samples)
+        return seen
+
+    assert ranks.agreed(body, 3, deadline=300) == [7, 10]
 
 
 def test_a_cached_loss_trains_as_the_plain_one_does_in_stock(ranks, folder):

@@ -71,7 +71,7 @@ def _sharing_metrics(trainer: Trainer, name: str) -> Iterator[None]:
     with call(trainer, name) as job, Patcher() as patcher:
         strategy = strategies.choose(trainer, job.group)
         patches.apply(patches.Scope.LOADER, loaders, strategy, patcher)
-        patches.apply(patches.Scope.METRICS, SharedMetrics(job.group), strategy, patcher)
+        patches.apply(patches.Scope.METRICS, SharedMetrics(trainer, job.group), strategy, patcher)
         yield
 
 

@@ -1,11 +1,15 @@
 """Dealing out the rows of an evaluation. Each row counts once, and ranks run batches of the same number and size.
 
 The batches are those of one process. In the last rounds, a rank that has none of them runs a copy, which is dropped.
+Rows that a sampler repeats, such as the prompts of a group of completions, stay in one round.
 """
 
-from collections.abc import Iterator
+import math
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, cycle, groupby, islice
+from typing import TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 from transformers import DataCollatorWithPadding, Trainer
@@ -21,6 +25,8 @@ from hf_ddp_ext.trainer.eval_workers import EvalWorkers
 from hf_ddp_ext.trainer.reading import Reader
 from hf_ddp_ext.trainer.strategies import Strategy
 
+T = TypeVar("T")
+
 # Padding on the right leaves these models' results alone. With others, such as FNet and ConvBERT, it does not.
 BLIND_TO_PADDING = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "albert", "electra", "mpnet")
 
@@ -35,6 +41,18 @@ class Turn:
     real_rows: int | None = None
     """How many rows of the round are real, if some are copies. They are those of the lowest ranks."""
     is_last: bool = False
+    is_uneven: bool = False
+    """The round has a short batch or copies, so that it has fewer real rows than the others."""
+
+
+@dataclass
+class _Share:
+    """This rank's part in a round of an indexed data set, before the rows are read."""
+
+    indices: list[int]
+    place: int | None
+    real_rows: int | None
+    is_uneven: bool
 
 
 class EvalBatches:
@@ -47,15 +65,27 @@ class EvalBatches:
         self._keeps_examples = bool(trainer.args.auto_find_batch_size)
         self.order: list[int] | None = None
         """The data set's index for each row of all batches, if the results must be put back in that order."""
-        self._rounds: list[tuple[list[int], int | None, int | None]] | None = None
+        self._batch_size = loaders.batch_size_of(loader, group.size) or trainer.args.eval_batch_size
+        self._rounds: list[_Share] | None = None
+        self._padded_indices: list[int] = []
+        self.stock_drops_uneven = False
+        """Stock would run the even rounds, of which there are some, and no others."""
+        self.padded: Turn | None = None
+        """Stock's last round, if it is padded and the trainer may keep tallies. It is read after the last turn."""
         self._workers, sharing = EvalWorkers(trainer, loader), loaders.sharing(loader)
         self._is_own = sharing is Sharing.OWN or loaders.is_split_by_node(loaders.dataset_of(loader))
         if (shard := reading.ray_shard(loader, trainer.args.eval_batch_size)) is not None:
             self.reader = Reader(shard, group)
         elif (batches := self._index_batches(loader)) is not None:
-            self._rounds = list(self._deal(batches))
-            own = [rows for rows, _, _ in self._rounds if rows]
-            self.reader = self._workers.reader(own, group, self._keeps_examples)
+            drops_short = loaders.drops_short_batches(loader)
+            if drops_short and self.order is None:  # a sampler over several data sets has a short batch for each
+                batches.sort(key=lambda batch: len(batch) < self._batch_size)
+            self._rounds = list(self._deal(batches, drops_short))
+            self.stock_drops_uneven = drops_short and bool(batches) and not self._rounds[0].is_uneven
+            if self._needs_copies and models.may_keep_tallies(trainer) and loaders.pads_last_round(loader):
+                self._pad_as_stock(batches)
+            own = [*(share.indices for share in self._rounds), self._padded_indices]
+            self.reader = self._workers.reader([rows for rows in own if rows], group, self._keeps_examples)
         elif loaders.is_split_by_node(loaders.dataset_of(loader)) and loaders.is_prepared(loader):
             self.reader = Reader(loaders.whole(loader, group.size, keep_last=True), group)
         elif sharing in (Sharing.DISPATCHED, Sharing.STRIDED) or loaders.is_sharded_stream(loader):
@@ -86,20 +116,70 @@ class EvalBatches:
             batches = list(BatchSampler(self.order, sampler.batch_size, drop_last=False))
         return batches
 
-    def _deal(self, batches: list[list[int]]) -> Iterator[tuple[list[int], int | None, int | None]]:
-        rank, size = self._group.rank, self._group.size
+    def _deal(self, batches: list[list[int]], drops_short: bool) -> Iterator[_Share]:
+        """With `drops_short`, ranks never differ in size under stock, and so they must not in any round here."""
+        rank = self._group.rank
+        size = self._group.size
+        place = 0
         for first in range(0, len(batches), size):
             turn = batches[first : first + size]
-            # A last batch that is shorter than the others gets a round of its own.
-            is_short = (
-                self._needs_copies and len(turn) > 1 and first + size >= len(batches) and len(turn[-1]) != len(turn[0])
-            )
-            for start, part in ((0, turn[:-1]), (len(turn) - 1, turn[-1:])) if is_short else ((0, turn),):
-                real_rows = sum(map(len, part)) if len(part) < size else None
+            is_last = first + size >= len(batches)
+            is_full = [len(batch) for batch in turn] == [self._batch_size] * size
+            is_uneven = not is_full and (is_last or drops_short)
+            parts = [range(len(turn))]
+            if is_uneven and self._needs_copies:
+                turn, per_group = self._regrouped(turn, list(chain(*turn)))
+                parts = list(self._rounds_of_one_size([len(batch) for batch in turn], per_group))
+            for part in parts:
+                real_rows = sum(len(turn[index]) for index in part) if len(part) < size else None
+                own = part[rank % len(part)]
                 if rank < len(part):
-                    yield part[rank], first + start + rank, real_rows
+                    yield _Share(turn[own], place + own, real_rows, is_uneven)
                 else:
-                    yield part[0] if self._needs_copies else [], None, real_rows
+                    yield _Share(turn[own] if self._needs_copies else [], None, real_rows, is_uneven)
+            place += len(turn)
+
+    def _regrouped(self, batches: list[list[T]], keys: Sequence[object]) -> tuple[list[list[T]], int]:
+        """Cut the batches anew if groups of equal rows span several, so that whole groups can fill any round.
+
+        Also return the number of batches that make up a group. `keys` has a value for each row, to compare it by.
+        """
+        ranks = self._group.size
+        group_rows = math.gcd(self._batch_size * ranks, *(len(list(run)) for _, run in groupby(keys)))
+        if self._batch_size % group_rows == 0:
+            return batches, 1
+        per_group = math.gcd(group_rows, ranks)
+        rows = list(chain(*batches))
+        step = group_rows // per_group
+        return [rows[start : start + step] for start in range(0, len(rows), step)], per_group
+
+    def _rounds_of_one_size(self, sizes: list[int], per_group: int) -> Iterator[range]:
+        """Yield the numbers of each round's batches. The other ranks of a round take turns to copy them.
+
+        A mean over all ranks is right only if each batch is copied equally often. That takes more rounds, so it is
+        arranged only for groups, and for a trainer that may log such a mean.
+        """
+        ranks = self._group.size
+        start = 0
+        counts = list(range(per_group, ranks + 1, per_group))
+        if per_group > 1 or models.overrides(self._trainer, "log"):
+            counts = [each for each in counts if ranks % each == 0]
+        for _, run in groupby(sizes):
+            end = start + len(list(run))
+            while start < end:
+                taken = max(each for each in counts if start + each <= end)
+                yield range(start, start + taken)
+                start += taken
+
+    def _pad_as_stock(self, batches: list[list[int]]) -> None:
+        """Find this rank's batch in stock's last round, which is filled up with the first rows."""
+        size = self._batch_size
+        ranks = self._group.size
+        last = list(chain(*batches[(len(batches) - 1) // ranks * ranks :]))
+        if 0 < len(last) < size * ranks:
+            padded = chain(last, cycle(chain(*batches[:ranks])))
+            self._padded_indices = list(islice(padded, self._group.rank * size, (self._group.rank + 1) * size))
+            self.padded = Turn(None, None, len(last), is_last=True)
 
     @property
     def ranks_run_freely(self) -> bool:
@@ -114,26 +194,32 @@ class EvalBatches:
         return bool(is_dropped) and self.order is None and not models.has_stock_loss(self._trainer)
 
     def length(self) -> int | None:
+        if self._rounds is not None:
+            return sum(bool(share.indices) for share in self._rounds)
         return self.reader.length()
 
     def __iter__(self) -> Iterator[Turn]:
         read, group = self.reader.open(), self._group
         if self._rounds is not None:
-            for number, (rows, place, real_rows) in enumerate(self._rounds, 1):
-                batch = reading.measured([next(read)], self._meter)[0] if rows else None
-                yield Turn(batch, place, real_rows, number == len(self._rounds))
+            for number, share in enumerate(self._rounds, 1):
+                batch = reading.measured([next(read)], self._meter)[0] if share.indices else None
+                yield Turn(batch, share.place, share.real_rows, number == len(self._rounds), share.is_uneven)
+            if self.padded:
+                self.padded.batch = reading.measured([next(read)], self._meter)[0]
             next(read, None)  # a loader with no batch for this rank must still draw its seed
             self._workers.note(self.reader)
         elif self.ranks_run_freely:
             for number, each in enumerate(read):
-                yield Turn(reading.measured([each], self._meter)[0], number * group.size + group.rank)
+                batch = reading.measured([each], self._meter)[0]
+                yield Turn(batch, number * group.size + group.rank, is_uneven=batch.rows < self._batch_size)
         else:
             yield from self._agreed_turns(read)
 
     def _agreed_turns(self, read: Iterator[reading.Collated]) -> Iterator[Turn]:
         """Nobody knows in advance how a stream or the user's own loader ends, so ranks compare each round."""
         group = self._group
-        for number in count():
+        first = 0
+        while True:
             taken = []
             for each in islice(read, self.reader.batches_per_turn):
                 taken.append(each)
@@ -144,19 +230,50 @@ class EvalBatches:
             sizes = [rows for rows, _ in answers]
             if not any(sizes):
                 return
-            place = number * group.size + group.rank
             # The user's own loader may differ in size in every round. That matters only if batches run collectives.
             sizes_matter = not self._is_own or any(may_gather for _, may_gather in answers)
+            is_short = max(sizes) < self._batch_size
             sizes = [size if sizes_matter else bool(size) for size in sizes]
             if not self._needs_copies or len(set(sizes)) == 1:
-                yield Turn(own, place if own else None)
-                continue
-            for size in sorted(set(sizes) - {0}, reverse=True):
-                holders = [rank for rank, each in enumerate(sizes) if each == size]
-                borrowed = reading.borrow(group, own, holders[0])
-                comes_first = len(holders) in (1, holders[-1] + 1)  # the real rows, or else a copy of them
-                real_rows = size * len(holders) if sizes_matter and comes_first else None
-                yield Turn(own, place, real_rows) if group.rank in holders else Turn(borrowed, None, real_rows)
+                yield Turn(own, first + group.rank if own else None, is_uneven=is_short)
+            elif self._is_own:
+                yield from self._borrowed_turns(own, first + group.rank, sizes, sizes_matter)
+            else:
+                batches, per_group = self._gathered(own)
+                yield from self._copied_turns(batches, per_group, first)
+                first += len(batches) // group.size * group.size
+            first += group.size
+
+    def _borrowed_turns(self, own: MicroBatch | None, place: int, sizes: list[int], matter: bool) -> Iterator[Turn]:
+        """Each batch of the user's own loader stays on its rank. `matter` is false if `sizes` only says who has one."""
+        for size in sorted(set(sizes) - {0}, reverse=True):
+            holders = [rank for rank, each in enumerate(sizes) if each == size]
+            borrowed = reading.borrow(self._group, own, holders[0])
+            comes_first = len(holders) in (1, holders[-1] + 1)  # the real rows, or else a copy of them
+            real_rows = size * len(holders) if matter and comes_first else None
+            if self._group.rank in holders:
+                yield Turn(own, place, real_rows, is_uneven=True)
+            else:
+                yield Turn(borrowed, None, real_rows, is_uneven=True)
+
+    def _gathered(self, own: MicroBatch | None) -> tuple[list[MicroBatch], int]:
+        """Collective: return all ranks' batches of an uneven round of a stream, and how many make up a group."""
+        rows = own.data if own and isinstance(own.data, list) and len(own.data) == own.rows else []
+        keys = [pickle.dumps(row) for row in rows if isinstance(row, Mapping)]
+        answers = self._group.all_gather_object("the last batches", (vars(own) if own else None, keys))
+        batches = [MicroBatch(**fields) for fields, _ in answers if fields]
+        keys = [key for _, own_keys in answers for key in own_keys]
+        if len(keys) != sum(batch.rows for batch in batches):  # the collator has merged the rows
+            return batches, 1
+        pieces, per_group = self._regrouped([fields["data"] for fields, _ in answers if fields], keys)
+        return [self._meter.measure(piece, len(piece)) for piece in pieces], per_group
+
+    def _copied_turns(self, batches: list[MicroBatch], per_group: int, first: int) -> Iterator[Turn]:
+        rank = self._group.rank
+        for part in self._rounds_of_one_size([batch.rows for batch in batches], per_group):
+            own = part[rank % len(part)]
+            real_rows = len(part) * batches[own].rows
+            yield Turn(batches[own], first + own if rank < len(part) else None, real_rows, is_uneven=True)
 
 
 def _may_sort_by_length(trainer: Trainer) -> bool:

@@ -6,7 +6,7 @@ Trainer's loop runs the batches, but is given nothing to gather: each prediction
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from torch import nn
-from transformers import EvalPrediction
+from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from hf_ddp_ext.distributed.group import Group
@@ -23,13 +23,15 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import RankFailure
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import eval_outputs, models, notes, patches
+from hf_ddp_ext.trainer import eval_outputs, eval_tallies, models, notes, patches
 from hf_ddp_ext.trainer.batches import BatchMeter, MicroBatch
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.eval_batches import EvalBatches, Turn
 from hf_ddp_ext.trainer.eval_outputs import OUTPUTS, Record
+from hf_ddp_ext.trainer.eval_tallies import RoundSize, Tallies
 from hf_ddp_ext.trainer.loss_probe import LossProbe
 from hf_ddp_ext.trainer.out_of_memory import Splitter, is_out_of_memory
+from hf_ddp_ext.trainer.random_state import RandomState
 from hf_ddp_ext.trainer.strategies import Strategy
 
 Metrics = dict[str, float]
@@ -50,7 +52,8 @@ def share_metrics(group: Group, metrics: Metrics | None) -> None:
 class SharedMetrics:
     """Trainer adds its timings to the loop's metrics, and then hands them to `log` or `on_predict`."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, trainer: Trainer, group: Group) -> None:
+        self._trainer = trainer
         self._group = group
         self._unshared: Metrics | None = None
 
@@ -60,10 +63,29 @@ class SharedMetrics:
         return output
 
     def publish(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        if self._unshared is not None and any(value is self._unshared for value in (*args, *kwargs.values())):
-            metrics, self._unshared = self._unshared, None
-            share_metrics(self._group, metrics)
-        return original(*args, **kwargs)
+        metrics = self._unshared
+        if metrics is None or not any(value is metrics for value in (*args, *kwargs.values())):
+            return original(*args, **kwargs)
+        self._unshared = None
+        share_metrics(self._group, metrics)
+        means = notes.of(self._trainer).batch_means
+        given = set(metrics)
+
+        def correct(logs: Metrics) -> Metrics:
+            return eval_tallies.corrections({key: logs[key] for key in logs.keys() - given}, means)
+
+        def on_log(stock: Callable[..., object], args: object, state: Any, control: object, logs: Metrics) -> object:
+            """By now a subclass's `log` has added its own metrics, and Trainer's has put them in the history."""
+            if corrected := correct(logs):
+                logs.update(corrected)
+                state.log_history[-1].update(corrected)
+            return stock(args, state, control, logs)
+
+        with Patcher() as patcher:
+            patcher.wrap(self._trainer.callback_handler, "on_log", on_log)
+            result = original(*args, **kwargs)
+        metrics.update(correct(metrics))  # the subclass may have passed on a copy
+        return result
 
 
 class Evaluation:
@@ -84,6 +106,8 @@ class Evaluation:
         self._unscored: list[Record] = []
         self._metrics: Metrics | None = None
         self._saw_collectives = False
+        self._tallies = Tallies(self._trainer, job.group) if models.may_keep_tallies(self._trainer) else None
+        self._notes.batch_means = []
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("_loader"), name)
@@ -121,9 +145,12 @@ class Evaluation:
     def __iter__(self) -> Iterator[object]:
         job, args = self._job, self._trainer.args
         job.position.mark("evaluation")
+        was_uneven = ran_copies = False
         for number, turn in enumerate(self._batches, 1):
             self._turn = turn
             job.check()
+            was_uneven |= turn.is_uneven
+            ran_copies |= turn.place is None
             if self._turn.batch is not None:
                 self._describe_round(self._turn)
                 yield self._turn.batch.data
@@ -138,6 +165,27 @@ class Evaluation:
             elif job.preempted:
                 break
         self._gather()
+        if self._tallies is not None:
+            self._settle_tallies(self._tallies, *self._group.any("the last rounds", [was_uneven, ran_copies]))
+
+    def _settle_tallies(self, tallies: Tallies, was_uneven: bool, ran_copies: bool) -> None:
+        """Collective: leave the trainer's tallies as stock would, and find the exact means for its log."""
+        if not was_uneven:
+            return
+        tallies.note_lists()
+        padded = self._batches.padded
+        are_stocks = padded is None and not ran_copies
+        if self._batches.stock_drops_uneven and not tallies.holds_rows():  # rows must match the predictions
+            tallies.restore()
+            are_stocks = True
+        elif padded is not None and tallies.need_padded_round():
+            tallies.restore()
+            self._turn = padded
+            self._describe_round(padded)
+            with RandomState.preserved(self._trainer.args.device):
+                self._run_turn()
+            are_stocks = True
+        self._notes.batch_means = tallies.means(are_stocks)
 
     def _describe_round(self, turn: Turn) -> None:
         """Let `gather_for_metrics` in user code drop the copies, as it drops stock's padding."""
@@ -160,13 +208,31 @@ class Evaluation:
     def predict(
         self, original: PredictionStep, model: nn.Module, inputs: object, *args: object, **kw: object
     ) -> object:
-        batch, place = self._turn.batch, self._turn.place
+        turn = self._turn
+        self._step: PredictionStep = lambda data: original(model, data, *args, **kw)
+        with self._watching_tallies(turn):
+            records = self._run_turn()
+        if turn.place is not None:
+            self._own.extend(records)
+            self._on_device += records
+        return None, None, None
+
+    def _watching_tallies(self, turn: Turn) -> AbstractContextManager[None]:
+        if self._tallies is None or turn.batch is None:
+            return nullcontext()
+        if turn.is_uneven and (self._batches.padded or self._batches.stock_drops_uneven):
+            self._tallies.save()
+        size = RoundSize(turn.batch.rows, turn.batch.labels, is_copy=turn.place is None)
+        return self._tallies.watching(size, turn.is_uneven)
+
+    def _run_turn(self) -> list[Record]:
+        batch = self._turn.batch
         assert batch is not None
 
         def attempt(limit: int | None, is_repeat: bool) -> list[Record]:
             pieces = self._meter.split(batch, limit, self._batches.reader.collate)
             with self._splitter.guard(len(pieces) > 1):
-                return [self._run(lambda data: original(model, data, *args, **kw), piece) for piece in pieces]
+                return [self._run(piece) for piece in pieces]
 
         before = self._group.collectives_started()
         try:
@@ -178,17 +244,14 @@ class Evaluation:
             records = []
         self._saw_collectives |= self._group.collectives_started() != before
         self._notes.runs_collectives = self._saw_collectives or bool(self._notes.runs_collectives)
-        if place is not None:
-            self._own.extend(records)
-            self._on_device += records
-        return None, None, None
+        return records
 
-    def _run(self, predict: PredictionStep, piece: MicroBatch) -> Record:
+    def _run(self, piece: MicroBatch) -> Record:
         trainer, self._piece = self._trainer, piece
         data: Any = piece.data
         data = send_to_device(data, trainer.args.device) if loaders.is_prepared(self._loader) else data
         with LossProbe.if_needed(trainer, piece) or nullcontext() as probe:
-            loss, logits, labels = predict(data)
+            loss, logits, labels = self._step(data)
         if probe and loss is not None:
             probe.conclude(loss)
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:

@@ -83,6 +83,12 @@ def training_runs_user_code(trainer: Trainer) -> bool:
     return not is_stock or _has_foreign_modules(trainer)
 
 
+def may_keep_tallies(trainer: Trainer) -> bool:
+    """Tell whether a subclass or a loss function sees each evaluation batch, and so may add up metrics of its own."""
+    sees_batches = overrides(trainer, "compute_loss", "prediction_step")
+    return sees_batches or trainer.compute_loss_func is not None
+
+
 def evaluation_runs_user_code(trainer: Trainer) -> bool:
     """Tell whether an evaluation batch passes through any code that could start a collective."""
     stock_handler = TrainerCallback.on_prediction_step

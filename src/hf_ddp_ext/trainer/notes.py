@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from transformers import Trainer
 
+from hf_ddp_ext.trainer.eval_tallies import BatchMean
 from hf_ddp_ext.trainer.resume_state import LoaderState
 
 
@@ -32,6 +33,8 @@ class Notes:
     """The sets whose states come from a checkpoint, and have not yet been given to workers."""
     evaluations: int = 0
     """How many evaluations have gone through Trainer's own loop."""
+    batch_means: list[BatchMean] = field(default_factory=list)
+    """The lists that a subclass filled in the last evaluation, if that ended in an uneven round."""
     stock_step: Callable[..., torch.Tensor] | None = None
     """What surrounds Trainer's own training_step while a batch runs."""
 
