@@ -1,5 +1,6 @@
 """Each row once and in order, and the exact mean loss."""
 
+import math
 from pathlib import Path
 
 import datasets
@@ -12,6 +13,7 @@ from torch.utils.data import DistributedSampler
 
 import toys
 from harness import wait_for
+from hf_ddp_ext import optimize
 from hf_ddp_ext.trainer.eval_batches import BLIND_TO_PADDING
 from toys import Regressor, Stream, close_to, collate, points, sentences, trainer
 
@@ -156,3 +158,22 @@ def test_a_datasets_stream_of_several_files_is_not_split_twice(ranks, by_node):
 
     got, expected = ranks.agreed(body), [row["labels"] for row in sentences(16, 0, "tokens")]
     assert sorted(got) == sorted(expected) and (by_node or got == expected)
+
+
+def test_a_nan_batch_is_left_out_only_where_stock_does_so_and_never_in_a_trial(ranks):
+    def loss(diverges, stock=False):
+        def spy(hidden, row):
+            if diverges and 0 in row:
+                toys.fire()
+                hidden.fill_(math.nan)
+
+        return trainer(Regressor(spy=spy), stock=stock, evaluation=points(24)).evaluate()["eval_loss"]
+
+    def body(rank):
+        study = optimize(lambda trial: loss(diverges=trial.number == 0), 2, direction="minimize")
+        return [trial.state.name for trial in study.trials], loss(True), loss(True, stock=True)
+
+    for states, ours, stock in ranks.run(body, 3):
+        assert states == ["FAIL", "COMPLETE"]
+        assert ours == pytest.approx(stock, abs=1e-5, nan_ok=True)
+    assert toys.fired_at(ranks.folder)

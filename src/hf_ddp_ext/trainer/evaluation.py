@@ -23,9 +23,11 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import RankFailure
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search import active_trial
 from hf_ddp_ext.trainer import eval_outputs, eval_tallies, models, notes, patches
 from hf_ddp_ext.trainer.batches import BatchMeter, MicroBatch
 from hf_ddp_ext.trainer.compat import loaders
+from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.eval_batches import EvalBatches, Turn
 from hf_ddp_ext.trainer.eval_outputs import OUTPUTS, Record
 from hf_ddp_ext.trainer.eval_tallies import RoundSize, Tallies
@@ -323,9 +325,15 @@ class Evaluation:
             return None
         pairs = [pair for pair in losses if pair[1]]
         finite = [pair for pair in pairs if math.isfinite(pair[0])]
-        if finite and len(finite) < len(pairs) and self._trainer.args.logging_nan_inf_filter:
-            say_once(
-                "Batches with a NaN or infinite loss are left out of the evaluation loss (logging_nan_inf_filter)."
-            )
-            pairs = finite
+        if finite and len(finite) < len(pairs) and internals.filters_evaluation_loss(self._trainer):
+            if active_trial.current() is None:
+                say_once(
+                    "Batches with a NaN or infinite loss are left out of the evaluation loss (logging_nan_inf_filter)."
+                )
+                pairs = finite
+            else:
+                say_once(
+                    "An evaluation batch has a NaN or infinite loss. In a trial it is not left out, or a model that "
+                    "diverges could win. If the batch only has nothing to score, let your loss return 0 for it."
+                )
         return sum(loss * weight for loss, weight in pairs) / sum(w for _, w in pairs) if pairs else math.nan

@@ -1,6 +1,7 @@
 """Reading and setting the private state of Trainer and accelerate."""
 
 import functools
+import inspect
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -273,3 +274,9 @@ def generation_is_special(trainer: Trainer) -> bool:
     """Tell whether Seq2SeqTrainer samples, or returns several sequences for each row."""
     settings = vars(trainer.model.generation_config) | getattr(trainer, "_gen_kwargs", {})
     return bool(settings.get("do_sample") or (settings.get("num_return_sequences") or 1) > 1)
+
+
+def filters_evaluation_loss(trainer: Trainer) -> bool:
+    """Tell whether Trainer would leave NaN batches out of the evaluation loss. Older versions never do."""
+    names = inspect.unwrap(Trainer.evaluation_loop).__code__.co_names
+    return bool(trainer.args.logging_nan_inf_filter) and "logging_nan_inf_filter" in names
