@@ -161,7 +161,7 @@ def test_a_full_disk_in_a_checkpoint_or_a_pause_interrupts_the_search(ranks):
     assert toys.fired_at(ranks.folder)
 
 
-def test_each_damaged_file_is_noticed_in_our_checkpoints_and_in_stocks(ranks):
+def test_each_damaged_file_of_a_checkpoint_is_noticed(ranks):
     def body(rank):
         from peft import LoraConfig, get_peft_model
 
@@ -185,7 +185,10 @@ def test_each_damaged_file_is_noticed_in_our_checkpoints_and_in_stocks(ranks):
             assert checkpoints.is_whole(f"{name}/checkpoint-4")
         return {name: damage.files_that_go_unnoticed(name) for name in kinds}
 
-    assert not any(ranks.agreed(body, 3, deadline=180).values())
+    unnoticed = ranks.agreed(body, 3, deadline=180)
+    # Stock's checkpoints have no list of their files. They resume without these, as they do in stock.
+    assert unnoticed.pop("stock") == {"optimizer.pt", "rng_state_0.pth", "rng_state_1.pth", "rng_state_2.pth"}
+    assert not any(unnoticed.values())
 
 
 def test_a_damaged_checkpoint_gives_way_and_the_run_equals_an_unbroken_one(ranks):
@@ -209,12 +212,17 @@ def test_a_damaged_checkpoint_gives_way_and_the_run_equals_an_unbroken_one(ranks
         for names, first_step in [
             (["out/checkpoint-6/scheduler.pt"], 5),
             (["out/checkpoint-6/rng_state_1.pth", "out/checkpoint-4/trainer_state.json"], 3),
-            (["out/checkpoint-2/model.safetensors"], 1),
+            ([f"out/checkpoint-{step}/model.safetensors" for step in (2, 4, 6)], 1),
         ]:
             remove(*names)
             assert run("out", True) == ([first_step], *unbroken)
-        remove("out/checkpoint-2/optimizer.pt")
+        remove(*[f"out/checkpoint-{step}/optimizer.pt" for step in (2, 4, 6)])
+        with pytest.raises(ValueError, match="would overwrite the weights"):
+            run("out", True)
         assert run("out", "out/checkpoint-2")[:2] == ([3], unbroken[0])
+        remove("out/checkpoint-2/model.safetensors")  # the later ones are whole, but name it as the best
+        with pytest.raises(ValueError, match="would overwrite the weights"):
+            run("out", True)
 
     ranks.run(body)
     assert "scheduler.pt is missing or cut short" in ranks.output
@@ -253,4 +261,37 @@ def test_a_damaged_paused_state_is_trained_again(ranks):
         assert search("scheduler.pt") == search("no file")
 
     ranks.run(body)
-    assert toys.fired_at(ranks.folder) and "Training begins again" in ranks.output
+    assert toys.fired_at(ranks.folder) and "is passed over" in ranks.output
+
+
+def test_a_resumed_search_trains_again_and_returns_a_best_run_whose_weights_are_gone(ranks):
+    def body(rank):
+        def search(name, stop=False):
+            def step(state, control):
+                steps.append(state.global_step)
+                if stop and state.global_step == 5:
+                    toys.fail(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+
+            steps = []
+            settings = toys.KEEPING_BEST | {"output_dir": name, "callbacks": [toys.On(step_end=step)]}
+            trainer = toys.searcher(lambda: toys.Regressor(dropout=0.3), **settings)
+            options = {"storage": f"{name}.log", "load_if_exists": True, "max_trials": 1, "sampler": grid()}
+            best = trainer.hyperparameter_search(toys.rate_space, **options)
+            return best.objective, best.hyperparameters, steps[:1]
+
+        def cut(name):
+            dist.barrier()
+            for path in Path("out").glob(f"*/checkpoint-*/{name}") if rank == 0 else ():
+                os.truncate(path, 20)
+            dist.barrier()
+
+        unbroken = search("unbroken")
+        with pytest.raises(OSError, match="No space left"):
+            search("out", stop=True)
+        cut("optimizer.pt")
+        assert search("out") == unbroken
+        cut("model.safetensors")
+        assert search("out") == (*unbroken[:2], [])
+
+    ranks.run(body)
+    assert toys.fired_at(ranks.folder) and "optimizer.pt is missing or cut short" in ranks.output

@@ -32,7 +32,7 @@ def test_preempted_runs_and_an_interrupted_search_go_on_from_their_checkpoints(r
 
     expected = unpack(version, ranks.folder)
     runs, (trials, steps) = ranks.agreed(body)
-    assert "is not used" not in ranks.output
+    assert "is passed over" not in ranks.output
     for kind, (weights, evaluated_at) in runs.items():  # each still owed an evaluation
         assert weights == close_to(expected[kind][0]) and evaluated_at[:4] == expected[kind][1][:4]
     assert steps[0] == (2, 5)

@@ -187,5 +187,4 @@ def test_each_damaged_file_of_a_checkpoint_is_noticed(ranks, strategy):
         build(strategy, model(), max_steps=2, save_strategy="steps", save_steps=1).train()
         return damage.files_that_go_unnoticed("out")
 
-    # Beside sharded weights, Trainer saves a plain copy from which it does not resume.
-    assert ranks.agreed(body, 3) <= {"model.safetensors", "generation_config.json"}
+    assert ranks.agreed(body, 3) == set()

@@ -218,8 +218,9 @@ class Coordinator:
         """Record a trial as complete, pruned, failed or interrupted. A failure that is not caught ends the search."""
         trial, report, attrs = served.trial, outcome.report, {}
         state, values = TrialState.FAIL, None
-        is_others_fault = report is not None and (report == self.failure or report.is_interrupt)
-        is_others_fault |= report is not None and is_disk_full(RankFailure.of(report))
+        is_others_fault = report is not None and (
+            report == self.failure or report.is_interrupt or is_disk_full(RankFailure.of(report))
+        )
         if report and report.verdict == "raise":
             self._fail(report)
         if outcome.end == "preempted" or is_others_fault:

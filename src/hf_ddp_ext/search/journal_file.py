@@ -72,7 +72,8 @@ class WholeRecords(JournalFileBackend):
 
     def __init__(self, path: Path, lock: _Lock) -> None:
         super().__init__(str(path), lock)  # type: ignore[arg-type]
-        self._path, self._write_lock = path, lock
+        self._path = path
+        self._write_lock = lock
         self._records_read = self._bytes_read = self._sound_bytes = 0
         self._full_since: float | None = None
 
@@ -173,7 +174,9 @@ def _begins_a_record(line: bytes) -> bool:
 
 
 def _whole_records(line: bytes) -> list[bytes]:
-    text, records, end = line.decode("latin-1"), [], 0  # in this encoding, each byte is one character
+    text = line.decode("latin-1")  # in this encoding, each byte is one character
+    records = []
+    end = 0
     while (start := line.find(_RECORD_START, end)) >= 0:
         end = start + 1
         with suppress(ValueError):

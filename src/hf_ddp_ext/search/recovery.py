@@ -193,7 +193,8 @@ class TrialRecovery:
             self.adopted.append(compat.frozen(self._study, trial))
             return
         is_suspect = has_died and not (record.get("spared") or record.get("paused"))
-        deaths, end = record.get("deaths", 0) + is_suspect, "died" if has_died else "ended"
+        deaths = record.get("deaths", 0) + is_suspect
+        end = "died" if has_died else "ended"
         again = deaths < MOST_TRIES and "given_up" not in record
         fate = "It runs again with the same values." if again else f"It is given up after {MOST_TRIES} tries."
         fate = record.get("given_up", fate)

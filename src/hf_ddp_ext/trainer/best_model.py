@@ -22,7 +22,7 @@ def share(strategy: Strategy, has_loaded: bool) -> None:
     state, group = strategy.trainer.state, strategy.group
     held = state.best_model_checkpoint if has_loaded else None
     if not strategy.is_sharded:
-        loaded = group.all_gather_object("the best checkpoint", held if has_loaded else None)
+        loaded = group.all_gather_object("the best checkpoint", held)
         held = next(filter(None, loaded), None)
         if held:
             state.best_model_checkpoint = state.best_model_checkpoint or held

@@ -41,7 +41,7 @@ def stamp(checkpoint: Path) -> str:
 
 
 def is_whole(checkpoint: str | Path) -> bool:
-    """Tell whether no file is missing or cut on this host's disk. After `save_only_model`, none is. Not collective."""
+    """Tell whether this host's disk has all that was saved, which may be the model alone. Not collective."""
     return step_of(checkpoint) is not None and not checkpoint_files.damaged(Path(checkpoint))
 
 
@@ -55,16 +55,24 @@ def latest(group: Group, folders: Sequence[str], usable: Callable[[Path], bool] 
     """Collective: return the last checkpoint from which all ranks can go on as an unbroken run would have."""
     found = {place: path for place, path in _find(group, folders).items() if usable(path)}
     places = group.all_gather_object(_CHOICE, sorted(found))
-    return _last_sound(group, [found[place] for place in sorted(set(found).intersection(*places))], needs_best=True)
+    common = [found[place] for place in sorted(set(found).intersection(*places))]
+    return _last_sound(group, common, is_needed=lambda best: True)
 
 
-def choose(group: Group, output_dir: str) -> str | None:
-    """Collective: do what `resume_from_checkpoint=True` asks for. Return None if every checkpoint is damaged."""
+def choose(group: Group, output_dir: str, loads_best: bool = False, in_trial: bool = False) -> str | None:
+    """Collective: do what `resume_from_checkpoint=True` asks for. Return None if training must begin again."""
     found = _find(group, [output_dir])
     places = group.all_gather_object(_CHOICE, sorted(found))
-    if common := sorted(set(found).intersection(*places)):
+    if common := [found[place] for place in sorted(set(found).intersection(*places))]:
         # People copy only the last checkpoint to another machine, so the best one's folder may be absent.
-        return _last_sound(group, [found[place] for place in common], needs_best=False)
+        checkpoint = _last_sound(group, common, is_needed=lambda best: loads_best and best.is_dir())
+        if checkpoint is None and not in_trial and group.any(_CHOICE, [any(map(has_weights, common))])[0]:
+            raise ValueError(
+                f"Every checkpoint in {output_dir} has lost a file that resuming needs, and training again would "
+                "overwrite the weights that are left. To go on with what a checkpoint still has, give its path as "
+                "resume_from_checkpoint. To begin again, leave resume_from_checkpoint out."
+            )
+        return checkpoint
     if holders := [rank for rank, held in enumerate(places) if held]:
         raise ValueError(
             f"No checkpoint in {output_dir} is visible to all ranks; only {name_ranks(holders)} can see any. Copy it "
@@ -94,32 +102,32 @@ def _is_checkpoint(folder: Path) -> bool:
     return any((folder / name).exists() for name in _FILES_OF_THE_SAVING_RANK)
 
 
-def _last_sound(group: Group, candidates: list[Path], needs_best: bool) -> str | None:
-    """Collective. All ranks give the same checkpoints, in the order of their steps."""
+def _last_sound(group: Group, candidates: list[Path], is_needed: Callable[[Path], bool]) -> str | None:
+    """Collective. All ranks give the same checkpoints, in the order of their steps.
+
+    `is_needed` tells whether a checkpoint is of no use without the best checkpoint that it names.
+    """
     for checkpoint in reversed(candidates):
-        faults = group.all_gather_object(_CHOICE, _fault_of(checkpoint, group.rank, needs_best))
+        faults = group.all_gather_object(_CHOICE, _fault_of(checkpoint, is_needed))
         if not any(faults):
             return str(checkpoint)
         if group.rank == 0:
-            instead = "begins again" if checkpoint == candidates[0] else "goes on from an earlier checkpoint"
-            logger.warning(
-                f"{checkpoint} is not used, because {next(filter(None, faults))}. Training {instead}. To use it as it "
-                "is, give its path as resume_from_checkpoint."
-            )
+            logger.warning(f"{checkpoint} is passed over, because {next(filter(None, faults))}.")
     return None
 
 
-def _fault_of(checkpoint: Path, rank: int, needs_best: bool) -> str | None:
-    damaged = [_STATE_FILE] if step_of(checkpoint) is None else checkpoint_files.damaged(checkpoint, rank)
+def _fault_of(checkpoint: Path, is_needed: Callable[[Path], bool]) -> str | None:
+    damaged = [_STATE_FILE] if step_of(checkpoint) is None else checkpoint_files.damaged(checkpoint)
     if damaged:
         return f"{', '.join(damaged[:5])} is missing or cut short"
-    best = json.loads((checkpoint / _STATE_FILE).read_text(encoding="utf-8")).get("best_model_checkpoint")
-    if not best or Path(best).name == checkpoint.name:
+    recorded = json.loads((checkpoint / _STATE_FILE).read_text(encoding="utf-8")).get("best_model_checkpoint")
+    if not recorded:
         return None
-    # Trainer goes by the folder of that name in the present output_dir, if there is one.
-    present = [path for path in (checkpoint.with_name(Path(best).name), Path(best)) if path.is_dir()]
-    is_lost = not has_weights(present[0]) if present else needs_best
-    return f"the weights of its best checkpoint, {best}, are missing or cut short" if is_lost else None
+    beside = checkpoint.with_name(Path(recorded).name)  # Trainer prefers it, since output_dir may have moved
+    best = beside if beside.is_dir() else Path(recorded)
+    if is_needed(best) and not has_weights(best):
+        return f"the weights of its best checkpoint, {best}, are missing or cut short"
+    return None
 
 
 class CheckpointWriter:
@@ -162,9 +170,11 @@ class CheckpointWriter:
         except BaseException as error:  # the error of a sharded checkpoint is no Exception
             has_no_room = self._staging.is_dir() and not shutil.disk_usage(self._staging).free
             is_full = is_disk_full(error) or (isinstance(error, Exception) and has_no_room)
+            # If another rank removed the folder, this one's writing would fail, and that might pass for the cause.
+            if is_full and self._trainer.args.should_save:
+                shutil.rmtree(self._hidden, ignore_errors=True)
             if isinstance(error, RankFailure) or not is_full:
                 raise
-            shutil.rmtree(self._hidden, ignore_errors=True)
             text = "No space left on device for a checkpoint; the earlier ones are kept"
             raise OSError(errno.ENOSPC, text, str(self.final)) from error
 

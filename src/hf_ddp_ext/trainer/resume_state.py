@@ -96,7 +96,10 @@ class ResumeState:
             problem = f"has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade hf_ddp_ext, or"
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             problem = f"is damaged ({error});"
-        raise ValueError(f"{path} {problem} delete the file to resume by step number alone, as stock Trainer does.")
+        raise ValueError(
+            f"{path} {problem} delete the file and give the checkpoint's path as resume_from_checkpoint, to resume by "
+            "step number alone, as stock Trainer does."
+        )
 
 
 def _path(folder: Path, rank: int) -> Path:

@@ -172,7 +172,7 @@ def _load_best(trainer: Trainer, job: Job, best: BestRun, study: optuna.Study) -
     record, strategy = record_of(best_trials(study)[0]), strategies.choose(trainer, job.group)
     folder, host, rank = record.get("best") or ("", None, None)
     path = os.path.join(trainer.args.output_dir, folder)
-    is_there = bool(folder) and checkpoints.step_of(path) is not None
+    is_there = bool(folder) and checkpoints.has_weights(path)
     has_it = is_there and not folders.is_foreign(Path(path).parent, record.get("token"))
     # Another host may have a folder of the same name from an earlier search.
     claim = has_it and 1 + 2 * (host == socket.gethostname()) + (rank == job.rank)

@@ -65,9 +65,7 @@ class Training:
     def run(self, train: Callable[[str | None], TrainOutput], resume: str | Path | bool | None) -> TrainOutput:
         trainer, position = self.strategy.trainer, self.job.position
         if resume:
-            self.checkpoint = (
-                checkpoints.choose(self.job.group, trainer.args.output_dir) if resume is True else str(resume)
-            )
+            self.checkpoint = self._choose_checkpoint() if resume is True else str(resume)
             internals.allow_resuming_on_cpu()
         position.step = None
         position.mark("building the model")
@@ -79,6 +77,10 @@ class Training:
             except _NoRestart as carrier:
                 error = carrier.args[0]
         raise error
+
+    def _choose_checkpoint(self) -> str | None:
+        args = self.strategy.trainer.args
+        return checkpoints.choose(self.job.group, args.output_dir, args.load_best_model_at_end, self.job.in_trial)
 
     def load_weights(self, original: Callable[..., None], checkpoint: str, *args: object, **kwargs: object) -> None:
         weights.load(self.strategy.trainer, checkpoint, lambda: original(checkpoint, *args, **kwargs))

@@ -19,7 +19,6 @@ from hf_ddp_ext.search.active_trial import ActiveTrial, SearchRefused
 from hf_ddp_ext.trainer import checkpoints, strategies
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
-from hf_ddp_ext.trainer.resume_state import FILE_PREFIX
 from hf_ddp_ext.trainer.rungs import Rungs
 from hf_ddp_ext.trainer.train_data import is_presharded, is_ray_shard
 
@@ -167,8 +166,7 @@ def earlier_checkpoint(active: ActiveTrial, folders: list[str]) -> str | None:
     def is_usable(checkpoint: Path) -> bool:
         # Without the optimizer, as after save_only_model, going on would not give the same weights.
         has_optimizer = any(checkpoint.glob("optimizer*")) or any(checkpoint.glob("global_step*"))
-        lacks_bookmark = bool(active.order.leg) and not any(checkpoint.glob(f"{FILE_PREFIX}*"))
-        return has_optimizer and not lacks_bookmark and checkpoints.stamp(checkpoint) not in active.order.strangers
+        return has_optimizer and checkpoints.stamp(checkpoint) not in active.order.strangers
 
     leg = active.order.leg
     paused = [str(active.paused_folder(folder, leg.kept)) for folder in folders] if leg and leg.kept is not None else []
