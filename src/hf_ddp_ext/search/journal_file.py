@@ -90,9 +90,11 @@ class WholeRecords(JournalFileBackend):
             self._bytes_read += len(line)
 
     def _finished_lines(self) -> list[bytes]:
-        with self._path.open("rb") as file:
+        """A file that has vanished has none, so that the search can end in order and name that as the cause."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._bytes_read)
             return [line for line in io.BytesIO(file.read()) if line.endswith(b"\n")]
+        return []
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         """Wait for a while if the disk is full. When it has been full for longer than that, raise at once."""
