@@ -5,6 +5,8 @@ import logging
 import sys
 from collections.abc import Iterable, Sequence
 
+from hf_ddp_ext import masking
+
 
 class _UnlessConfigured(logging.Handler):
     """Writes to stderr for programs that never set up logging, and stays quiet for those that did."""
@@ -17,7 +19,13 @@ class _UnlessConfigured(logging.Handler):
                 self.handleError(record)
 
 
+def _mask_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = masking.mask(record.getMessage()), ()
+    return True
+
+
 logger = logging.getLogger("hf_ddp_ext")
+logger.addFilter(_mask_secrets)
 logger.addHandler(_UnlessConfigured())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.cli.ranks import CommandLine
 from hf_ddp_ext.environments.placement import SetupError
 from hf_ddp_ext.log import logger
@@ -77,7 +78,7 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 def _read(line: CommandLine) -> "tuple[Script, SweepFile]":
     """Return the script and the file, whose command has the command line's ARGS after its own."""
-    from hf_ddp_ext.sweep.file import read
+    from hf_ddp_ext.sweep.file import is_constant, read
 
     if not line.rest:
         raise SetupError("Name a sweep file after the flags: hf-ddp sweep [FLAGS] SWEEP.yaml [SCRIPT] [ARGS ...]")
@@ -93,6 +94,8 @@ def _read(line: CommandLine) -> "tuple[Script, SweepFile]":
         )
     script.check()
     file.command.arguments += rest
+    masking.remember_command(file.command.arguments)
+    masking.remember({name: each.at(0) for name, each in file.parameters.items() if is_constant(each)})
     if line.flags.scheduler and file.hyperband:
         raise SetupError(f"--scheduler and early_terminate in {line.rest[0]} both stop trials early. Leave out one.")
     if line.flags.scheduler and file.metric.is_from_training:

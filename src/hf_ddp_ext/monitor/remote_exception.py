@@ -7,6 +7,8 @@ from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any, TypeVar
 
+from hf_ddp_ext import masking
+
 _TEXT_CHARS = 20_000
 _Error = TypeVar("_Error", bound=BaseException)
 
@@ -22,11 +24,14 @@ def describe(error: BaseException) -> dict[str, Any]:
     values = {name: getattr(error, name, None) for name in (*vars(error), *slots) if not name.startswith("__")}
     return {
         "classes": [name_of(each) for each in kind.__mro__],
-        "attributes": {
-            name: value[:_TEXT_CHARS] if type(value) is str else value if type(value) in (bool, int, float) else None
-            for name, value in values.items()
-        },
+        "attributes": {name: _plain(name, value) for name, value in values.items()},
     }
+
+
+def _plain(name: str, value: object) -> object:
+    if type(value) is str:
+        return masking.mask_value(name, value)[:_TEXT_CHARS]
+    return value if type(value) in (bool, int, float) else None
 
 
 def build(base: type[_Error], description: dict[str, Any]) -> _Error:

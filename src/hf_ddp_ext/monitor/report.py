@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.distributed.store import within
 from hf_ddp_ext.environments import sagemaker
 from hf_ddp_ext.environments.placement import SetupError
@@ -50,6 +51,10 @@ class Report:
     """Ranks that cannot end themselves."""
     reporter: int = 0
 
+    def __post_init__(self) -> None:
+        self.cause = masking.mask(self.cause)
+        self.details = [masking.mask(line) for line in self.details]
+
     @classmethod
     def about(cls, status: Status, kind: str, cause: str, remedy: str, details: list[str] | None = None) -> "Report":
         place = (status.rank, status.host, status.trial, status.step, status.phase)
@@ -57,7 +62,7 @@ class Report:
 
     @classmethod
     def of_exception(cls, status: Status, error: BaseException) -> "Report":
-        text = str(error).strip()[:20_000]
+        text = masking.mask(str(error)).strip()[:20_000]
         cause = f"{sentence(status.who)} failed in {status.where}: {type(error).__name__}" + (text and f": {text}")
         if isinstance(error, KeyboardInterrupt):
             remedy = (
@@ -73,7 +78,7 @@ class Report:
         report = cls.about(status, "exception", cause, remedy, [f"  {line}" for line in stacks.describe(frames[::-1])])
         if isinstance(error, KeyboardInterrupt):
             report.details = report.details[:2]
-        report.traceback = "".join(traceback.format_exception(error))[-20_000:]
+        report.traceback = masking.mask("".join(traceback.format_exception(error)))[-20_000:]
         report.error_type, report.likeness = remote_exception.name_of(type(error)), remote_exception.describe(error)
         report.reporter = status.rank
         return report

@@ -102,6 +102,8 @@ def _read(top: Section, path: Path) -> SweepFile:
             )
         if name in ("output_dir", "output-dir") and not is_constant(parameter):
             raise SweepFileError(f"{name} cannot be searched: each trial gets a folder of its own inside it.")
+        if name in ("token", "hub_token", "hub-token") and not is_constant(parameter):
+            raise SweepFileError(f"{name} cannot be searched, since the study would store its values. Give it one.")
     command = Command.read(top)
     if (script := command.script) and not script.is_module and not os.path.exists(script.name):
         beside = path.parent / script.name

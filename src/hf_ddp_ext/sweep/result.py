@@ -8,6 +8,7 @@ from pathlib import Path
 
 from optuna.trial import FrozenTrial
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.log import table
 from hf_ddp_ext.runner.script import Script
 from hf_ddp_ext.search.describe import printable
@@ -23,13 +24,15 @@ def show(best: FrozenTrial, script: Script, file: SweepFile, output_dir: list[st
     on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
     words = ["hf-ddp", "run", *(["--nproc-per-node", str(ranks)] if ranks > 1 and on_one_host else [])]
     words += [*script.words, *file.command.arguments, *file.command.flags(values), *output_dir]
+    shown = masking.mask_command(words)
     how = "" if on_one_host or ranks == 1 else f", start this on {ranks} ranks as you started the sweep"
     lines = [
         f"Trial {best.number} is the best, with {_name_of_score(best, file.metric)} = {best.value:.6g}.",
         table([(name, printable(as_text(values[name]))) for name in best.params]),
         *(f"Its folder: {folder}" for folder in _folders(best)),
+        f"In the command below, {masking.MASK} stands for a token or a password." if shown != words else "",
         f"To train with these values again{how}:",
-        f"  {for_shell(words)}",
+        f"  {for_shell(shown)}",
     ]
     encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows cannot take every character
     print("\n".join(filter(None, lines)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
