@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import toys
+from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.distributed import rendezvous as join
 from hf_ddp_ext.distributed.store import serve
 from hf_ddp_ext.environments.network import free_port
@@ -100,6 +101,16 @@ def test_a_store_that_outlives_its_ranks_can_be_joined_again_in_any_order(ranks)
         env = lambda rank: {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}  # noqa: E731
         assert ranks.agreed(body, env=env) == 6
     del server
+
+
+def test_a_second_group_shares_the_server_of_the_first(ranks):
+    def body(rank):
+        toys.arguments()
+        kept = compat.default_store()
+        torch.distributed.destroy_process_group()
+        return toys.trainer().train().global_step, kept is not compat.default_store()
+
+    assert ranks.agreed(body) == (6, True)
 
 
 def test_a_failed_start_reaches_the_launchers_error_file(ranks):

@@ -141,13 +141,15 @@ def _test_network(args: argparse.Namespace, chosen: str | None) -> dict[str, Any
     from hf_ddp_ext.distributed.rendezvous import JoinError, Rendezvous
     from hf_ddp_ext.distributed.store import within
 
+    host = network.LOOPBACK if args.nnodes == 1 else args.master_addr
     join = Rendezvous(
-        *("node", args.node_rank, args.nnodes, args.master_addr, args.master_port),
+        *("node", args.node_rank, args.nnodes, host, args.master_port),
         serves=args.node_rank == 0,
         timeout=args.join_timeout,
         prefix="hf_ddp_ext/doctor/",
         interface=os.environ.get("GLOO_SOCKET_IFNAME"),
         facts={"backend": chosen},
+        on_one_host=args.nnodes == 1,
     )
     try:
         joined = join.run()

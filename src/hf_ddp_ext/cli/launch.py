@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.environments import network
 from hf_ddp_ext.environments.placement import SetupError
 from hf_ddp_ext.log import logger
@@ -88,11 +89,9 @@ def _gathered(args: Namespace, limit: float, fewest: int, most: int) -> Iterator
         raise SetupError(f"--join-timeout must be above 0, not {limit:g}.")
     if not (args.module or args.no_python or os.path.exists(args.training_script)):
         raise SetupError(f"There is no script at {args.training_script!r}.")
-    if args.standalone or (most == 1 and not args.rdzv_endpoint and args.master_port in (None, _DEFAULT_PORT)):
-        # Not torchrun's own way, which goes through the host's name, and that may not resolve.
-        taken = args.master_port is None or network.why_unreachable("127.0.0.1", args.master_port, 1) is None
-        args.master_port = network.free_port() if taken else args.master_port
-        args.standalone, args.rdzv_backend, args.rdzv_endpoint = False, "static", ""
+    on_one_host = args.standalone or most == 1
+    if on_one_host:
+        _meet_on_loopback(args)
     if args.rdzv_backend != "static":
         args.rdzv_conf = f"join_timeout={limit:.0f},read_timeout={limit:.0f},{args.rdzv_conf}".rstrip(",")
         with _saying_whom_we_wait_for(args.rdzv_endpoint, fewest):
@@ -111,11 +110,28 @@ def _gathered(args: Namespace, limit: float, fewest: int, most: int) -> Iterator
         timeout=limit,
         prefix="hf_ddp_ext/launch/",
         interface=os.environ.get("GLOO_SOCKET_IFNAME"),
+        on_one_host=on_one_host,
     )
     joined = join.run()  # holds the server, which torch's launcher goes on to share
     joined.export_interface()  # for scripts that start their own group
     args.master_port = port
     yield
+
+
+def _meet_on_loopback(args: Namespace) -> None:
+    """Replace torchrun's own ways for one host, which listen on all interfaces and need the host's name to resolve."""
+    from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+    port = args.master_port
+    if args.rdzv_backend != "static":
+        args.node_rank = 0  # other backends ignore it
+    elif args.rdzv_endpoint:
+        port = parse_rendezvous_endpoint(args.rdzv_endpoint, port or _DEFAULT_PORT)[1]
+    may_move = args.standalone or port == _DEFAULT_PORT
+    if not port or (may_move and network.why_unreachable(network.LOOPBACK, port, 1) is None):
+        port = network.free_port()
+    args.master_addr, args.master_port = network.LOOPBACK, port
+    args.standalone, args.rdzv_backend, args.rdzv_endpoint = False, "static", ""
 
 
 @contextmanager
@@ -166,5 +182,5 @@ def _first_failure(error: Any, command: str) -> int:
     code = next((each for each in codes if each < 0 and each != -15), codes[0]) if message else codes[0]
     ended = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
     summary = message.partition("\n")[0] if message else f"rank {rank} {ended}."
-    print(f"{command}: {summary}", file=sys.stderr)
+    print(f"{command}: {masking.mask(summary)}", file=sys.stderr)
     return int(128 - code if code < 0 else code)

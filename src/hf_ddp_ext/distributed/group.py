@@ -270,7 +270,7 @@ class Group:
         if address and not network.is_loopback(address):
             keys.claim("outside", address)
         self.barrier(op)
-        if address and network.is_loopback(address) and (outside := keys.peek("outside")):
+        if address and network.is_loopback(address) and (outside := keys.peek("outside", str)):
             address = network.route_to(outside)
         with self.waiting(op):
             self._control = compat.new_gloo(keys.for_torch(), self.rank, self.size, self._timeout, address)
@@ -324,7 +324,7 @@ class Group:
         if keys.add("arrived") == self.size:
             return bool(keys.claim("everyone", True))
         for _ in pauses(limit=patience):
-            if (answer := keys.peek("everyone")) is not None:
+            if (answer := keys.peek("everyone", bool)) is not None:
                 return bool(answer)
         return bool(keys.claim("everyone", False))
 

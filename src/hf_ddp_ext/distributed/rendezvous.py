@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from hf_ddp_ext.distributed import store as stores
-from hf_ddp_ext.distributed.store import Store, pauses, within
+from hf_ddp_ext.distributed.store import ForeignValue, Store, pauses, within
 from hf_ddp_ext.environments import network
 from hf_ddp_ext.log import logger, name_ranks
 
@@ -72,6 +72,8 @@ class Rendezvous:
     """Passed on to all the others."""
     store_is_reused: bool = False
     """It may hold the keys of an earlier attempt, as torchrun's does after a restart."""
+    on_one_host: bool = False
+    """All members are known to be on this host, so that the store and gloo need to listen on loopback only."""
 
     def run(self) -> Membership:
         """Returns once all have come and every host reaches every other. Raises JoinError on all that came."""
@@ -90,6 +92,8 @@ class Rendezvous:
             # The server may end with this process, so it waits until everyone has read everything.
             if self._keys.add("done") < self.size and self.serves:
                 self._until(lambda: self._keys.add("done", 0) >= self.size, lambda: "the others to finish joining")
+        except ForeignValue as error:
+            self._fail(f"{error} {error.remedy}")
         except torch.distributed.DistError as error:
             raise JoinError(
                 f"The master at {self.host}:{self.port} went away during start-up. Its own output has the cause."
@@ -117,8 +121,8 @@ class Rendezvous:
         self._server = None
         if self.serves:
             try:
-                self._server = stores.serve(self.port)
-            except RuntimeError:
+                self._server = stores.serve(self.port, not self.on_one_host)
+            except (OSError, RuntimeError):
                 taken = True
             else:
                 Store(self._server, self.prefix).claim("join/served", True)
@@ -193,10 +197,10 @@ class Rendezvous:
             if first[key] != own[key]:
                 values = ", ".join(f"{self._name(each)} has {each[key]}" for each in (first, own))
                 self._fail(f"The {self.noun}s have different {what}: {values}. {remedy}")
-        members: list[dict[str, Any]] = self._collect("member")
+        members: list[dict[str, Any]] = self._collect("member", dict)
         return members
 
-    def _collect(self, stage: str) -> list[Any]:
+    def _collect(self, stage: str, shape: Any) -> list[Any]:
         """Everyone's `stage/INDEX`. The last to come makes the list, so the rest read one key and not all."""
         if self._keys.add(f"{stage}s") == self.size:
             self._keys.set(f"{stage}/all", [self._keys.peek(f"{stage}/{index}") for index in range(self.size)])
@@ -204,6 +208,12 @@ class Rendezvous:
 
         def describe() -> str:
             missing = [index for index in range(self.size) if self._keys.peek(f"{stage}/{index}") is None]
+            if self.on_one_host:
+                return (
+                    f"missing {name_ranks(missing, self.noun)} of {self.size}. Check that each has started on this "
+                    "host, and that none has crashed. If some are on other hosts, LOCAL_WORLD_SIZE must count only "
+                    "this host's"
+                )
             return (
                 f"missing {name_ranks(missing, self.noun)} of {self.size}. Check that each has started, that none "
                 f"has crashed, and that each can reach the master at {self.host}:{self.port} (a firewall there needs "
@@ -211,11 +221,13 @@ class Rendezvous:
             )
 
         self._until(lambda: self._keys.peek(f"{stage}/complete"), describe)
-        return list(self._keys.peek(f"{stage}/all"))
+        return list(self._keys.peek(f"{stage}/all", list[shape]))
 
     def _own_address(self, members: list[dict[str, Any]]) -> str:
         """On the master's host its name may resolve to loopback, so the route to a peer elsewhere decides."""
         own = members[self.index]
+        if self.on_one_host and all(other["stack"] == own["stack"] for other in members):
+            return network.LOOPBACK
         if network.is_loopback(own["route"]):
             for other in members:
                 if other["stack"] != own["stack"] and not network.is_loopback(other["route"]):
@@ -227,7 +239,7 @@ class Rendezvous:
         leaders = {member["stack"]: member["index"] for member in reversed(members)}.values()
         with network.listening(address) as port:
             self._keys.set(f"listener/{self.index}", [address, port])
-            listeners = self._collect("listener")
+            listeners = self._collect("listener", tuple[str, int])
             peers = [index for index in leaders if index != self.index and self.index in leaders]
 
             def probe(index: int) -> str | None:
@@ -238,7 +250,7 @@ class Rendezvous:
             with ThreadPoolExecutor(32) as pool:
                 faults = [[index, why] for index, why in zip(peers, pool.map(probe, peers), strict=True) if why]
             self._keys.set(f"probe/{self.index}", faults)
-            results = self._collect("probe")
+            results = self._collect("probe", list[tuple[int, str]])
         lines = [
             f"  {self._name(members[source])} cannot reach {self._name(members[target])} at "
             f"{listeners[target][0]}:{listeners[target][1]}: {why}.\n    On {members[target]['host']}, run: "
@@ -257,7 +269,7 @@ class Rendezvous:
 
     def _until(self, done: Callable[[], bool], describe: Callable[[], str]) -> None:
         for _ in pauses(0.2):
-            if error := self._keys.peek("error"):
+            if error := self._keys.peek("error", str):
                 self._fail(error)
             if done():
                 return

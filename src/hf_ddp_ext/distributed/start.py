@@ -65,6 +65,8 @@ def start_group(
     global _groups_started, _attempt
     _groups_started += 1
     on_gpus = hardware(use_cpu).accelerator == "cuda"
+    if place.is_on_one_host and not torchrun.agent_hosts_store(os.environ):
+        place = replace(place, master_addr=network.LOOPBACK)
     assert place.master_addr and place.master_port
     known = place.interface if place.interface in network.interfaces() else None
     join = Rendezvous(
@@ -79,6 +81,7 @@ def start_group(
         interface=os.environ.get("GLOO_SOCKET_IFNAME") or (known if place.local_size != place.size else None),
         facts={"local_rank": place.local_rank, "gpus": _gpu_ids() if on_gpus else []},
         store_is_reused=torchrun.agent_hosts_store(os.environ),
+        on_one_host=place.is_on_one_host,
     )
     joined, _attempt = join.run(), join.prefix.replace("/", ".")
     local_ranks = _local_ranks(joined.members)

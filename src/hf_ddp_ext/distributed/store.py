@@ -1,41 +1,70 @@
-"""The job's key-value store. It still works when the process group is broken."""
+"""The job's key-value store. It still works when the process group is broken.
 
+Anyone who reaches the store's port can write to it. So each value begins with an HMAC of itself and of its key's name,
+and a value is a pickle only where that HMAC is under a secret of the ranks. Without a secret the HMAC is a mere
+checksum, and the value is JSON whose shape the reader checks.
+"""
+
+import hmac
+import json
+import pickle
+import re
+import secrets
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 
-from hf_ddp_ext.distributed import codec
+from hf_ddp_ext.distributed.shapes import fits
+from hf_ddp_ext.environments import network
 
 # Windows builds of torch have only the older server.
 USE_LIBUV = sys.platform != "win32"
 _FOREVER = timedelta(days=365)
-_ABSENT = b"?"
+_ABSENT = secrets.token_hex(8).encode()
+_MAC_BYTES = 32
 # The server takes at most 8 MiB in a value, so a longer one is stored in parts under a mark that counts them.
 _PART_BYTES = 4 << 20
-_IN_PARTS = b"parts:"
+_IN_PARTS = re.compile(rb"parts:(\d{1,4})")
+_COUNT = re.compile(rb"\d{1,18}")
 
 T = TypeVar("T")
 
 
-class Store:
-    """Keys under a prefix, with values in our codec. Only `take` waits for another rank."""
+class ForeignValue(dist.DistError):
+    """The store holds a value that is damaged, or that no rank of this job wrote."""
 
-    def __init__(self, raw: "dist.Store | MemoryStore", prefix: str = "") -> None:
-        self.raw = raw
-        self._prefix = prefix
+    remedy = (
+        "Give each job a master port of its own, let only the job's hosts reach that port, and install the same "
+        "hf_ddp_ext on all of them."
+    )
+
+
+@dataclass(frozen=True)
+class Store:
+    """Keys under a prefix. Only `take` waits for another rank."""
+
+    raw: "dist.Store | MemoryStore"
+    prefix: str = ""
+    secret: bytes = field(default=b"", repr=False)
+    """With one, values may be any objects. It must never have passed through the store."""
+    on_foreign: Callable[[ForeignValue], None] | None = None
+    """It is called before ForeignValue is raised, in the thread that read the value, and may end the process."""
 
     def under(self, name: str) -> "Store":
-        return Store(self.raw, f"{self._prefix}{name}/")
+        return replace(self, prefix=f"{self.prefix}{name}/")
 
     def for_torch(self) -> dist.Store:
         assert not isinstance(self.raw, MemoryStore)
-        return dist.PrefixStore(self._prefix, self.raw)
+        return dist.PrefixStore(self.prefix, self.raw)
 
     @property
     def _server(self) -> "dist.Store | MemoryStore":
@@ -50,56 +79,92 @@ class Store:
 
     def reconnect(self) -> "Store":
         """The same keys over a connection of its own, since a call that blocks holds up all others."""
-        server, prefix = self._server, self._prefix
+        server = self._server
         if isinstance(server, MemoryStore):
             return self
         if isinstance(server, dist.TCPStore):
-            return Store(connect(server.host, server.port, 60), prefix)
-        return Store(server.clone() if hasattr(server, "clone") else server, prefix)
+            return replace(self, raw=connect(server.host, server.port, 60))
+        return replace(self, raw=server.clone() if hasattr(server, "clone") else server)
 
     def set(self, key: str, value: object) -> None:
-        data = codec.dumps(value)
+        data = self._encode(key, value)
         if len(data) > _PART_BYTES:
             starts = range(0, len(data), _PART_BYTES)
             for index, start in enumerate(starts):
                 self._put(f"{key}/part/{index}", data[start : start + _PART_BYTES])
-            data = _IN_PARTS + str(len(starts)).encode()
+            data = b"parts:%d" % len(starts)
         self._put(key, data)
 
-    def _put(self, key: str, data: bytes) -> None:
-        self.raw.set(self._prefix + key, data)  # type: ignore[arg-type]
-
-    def _get(self, key: str, expected: bytes = _ABSENT, new: bytes = _ABSENT) -> bytes:
-        """Read in one round trip: for a missing key, compare_set answers with what it was given."""
-        return self.raw.compare_set(self._prefix + key, expected, new)  # type: ignore[arg-type]
-
-    def peek(self, key: str, remove: bool = False) -> Any:
-        """Return the value, or None if there is none."""
+    def peek(self, key: str, shape: object = object, remove: bool = False) -> Any:
+        """Return the value, or None if there is none. `shape` is its type, as `shapes.fits` takes it."""
         data, parts = self._get(key), []
         if data == _ABSENT:
             return None
-        if data.startswith(_IN_PARTS):
-            parts = [f"{key}/part/{index}" for index in range(int(data.removeprefix(_IN_PARTS)))]
+        if mark := _IN_PARTS.fullmatch(data):
+            parts = [f"{key}/part/{index}" for index in range(int(mark[1]))]
             data = b"".join(map(self._get, parts))
         for each in [key, *parts] if remove else []:
             self.delete(each)
-        return codec.loads(data)
+        return self._decode(key, data, shape)
 
-    def claim(self, key: str, value: T) -> T:
-        """Set the key to a small value unless it is set. Return the value that won."""
-        won: T = codec.loads(self._get(key, b"", codec.dumps(value)))
+    def claim(self, key: str, value: T, shape: object = None) -> T:
+        """Set the key to a small value unless it is set. Return the value that won, by default of the same type."""
+        won: T = self._decode(key, self._get(key, b"", self._encode(key, value)), shape or type(value))
         return won
 
     def take(self, key: str) -> Any:
         """Wait for the key without limit, and remove it. It is for threads whose owner ends them by setting it."""
-        self.raw.wait([self._prefix + key], _FOREVER)
-        return self.peek(key, remove=True)
+        while (value := self.peek(key, remove=True)) is None:
+            self.raw.wait([self.prefix + key], _FOREVER)
+        return value
 
     def add(self, key: str, amount: int = 1) -> int:
-        return int(self.raw.add(self._prefix + key, amount))
+        """Add to a counter, and return it. It is read first, since the server hangs up if it is not a number."""
+        data = self._get(key)
+        if data != _ABSENT and not _COUNT.fullmatch(data):
+            self._refuse(key)
+        if amount:
+            return int(self.raw.add(self.prefix + key, amount))
+        return 0 if data == _ABSENT else int(data)
 
     def delete(self, key: str) -> None:
-        self.raw.delete_key(self._prefix + key)
+        self.raw.delete_key(self.prefix + key)
+
+    def _put(self, key: str, data: bytes) -> None:
+        self.raw.set(self.prefix + key, data)  # type: ignore[arg-type]
+
+    def _get(self, key: str, expected: bytes = _ABSENT, new: bytes = _ABSENT) -> bytes:
+        """Read in one round trip: for a missing key, compare_set answers with what it was given."""
+        return self.raw.compare_set(self.prefix + key, expected, new)  # type: ignore[arg-type]
+
+    def _mac(self, key: str, body: bytes) -> bytes:
+        return hmac.digest(self.secret, f"{self.prefix}{key}\0".encode() + body, "sha256")
+
+    def _encode(self, key: str, value: object) -> bytes:
+        body = pickle.dumps(value) if self.secret else json.dumps(value).encode()
+        return self._mac(key, body) + body
+
+    def _decode(self, key: str, data: bytes, shape: object) -> Any:
+        mac, body = data[:_MAC_BYTES], data[_MAC_BYTES:]
+        if not hmac.compare_digest(mac, self._mac(key, body)):
+            self._refuse(key)
+        if self.secret:
+            return pickle.loads(body)
+        with suppress(ValueError, RecursionError):
+            if fits(value := json.loads(body), shape):
+                return value
+        self._refuse(key)
+
+    def _refuse(self, key: str) -> NoReturn:
+        if not self.secret:  # the key may be one of those by which the ranks tell each other of a failure
+            self.delete(key)
+        error = ForeignValue(
+            f"The job's store holds a damaged value, or one that no rank of this job wrote, at {self.prefix + key!r}. "
+            "It was not used."
+        )
+        if self.on_foreign:
+            self.on_foreign(error)
+        raise error
 
 
 class MemoryStore:
@@ -134,10 +199,20 @@ class MemoryStore:
             self._values.pop(key, None)
 
 
-def serve(port: int) -> dist.TCPStore:
-    """Start the server, on all interfaces. Others in this process, such as torch's launcher, may share it."""
-    options = {"wait_for_workers": False, "multi_tenant": True, "use_libuv": USE_LIBUV}
-    return dist.TCPStore("127.0.0.1", port, None, True, timedelta(seconds=60), **options)
+def serve(port: int, on_all_interfaces: bool = False) -> dist.TCPStore:
+    """Start the server, on loopback by default. Others in this process, such as torch's launcher, may share it.
+
+    Raise OSError or RuntimeError if the port is taken.
+    """
+    options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True, "use_libuv": USE_LIBUV}
+    if not on_all_interfaces:
+        try:
+            # torch binds all interfaces whatever host it is given, but it takes over a socket that is already bound.
+            options["master_listen_fd"] = socket.create_server((network.LOOPBACK, port)).detach()
+        except OSError:
+            if not network.is_own_port(port):  # otherwise torch shares the server that this process already has
+                raise
+    return dist.TCPStore(network.LOOPBACK, port, None, True, timedelta(seconds=60), **options)
 
 
 def connect(host: str, port: int, timeout: float) -> dist.TCPStore:

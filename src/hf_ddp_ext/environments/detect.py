@@ -4,9 +4,8 @@ import zlib
 from dataclasses import replace
 
 from hf_ddp_ext.environments import kubeflow, mpi, sagemaker, slurm, torchrun
+from hf_ddp_ext.environments.network import LOOPBACK
 from hf_ddp_ext.environments.placement import Env, Placement, SetupError, number, quote
-
-LOOPBACK = "127.0.0.1"
 
 
 def detect(env: Env) -> Placement | None:
@@ -16,7 +15,7 @@ def detect(env: Env) -> Placement | None:
         return None
     container = sagemaker.container(env)
     address = env.get("MASTER_ADDR")
-    if not address and found.size in (1, found.local_size):
+    if not address and found.is_on_one_host:
         address = LOOPBACK
     address = address or found.master_addr or (container and container.master) or slurm.master(env)
     if not address:

@@ -13,6 +13,8 @@ import psutil
 
 from hf_ddp_ext.environments.placement import SetupError
 
+LOOPBACK = "127.0.0.1"
+
 
 @functools.cache
 def machine() -> str:
@@ -93,8 +95,16 @@ def listening(address: str) -> Iterator[int]:
 
 
 def free_port() -> int:
-    with listening("127.0.0.1") as port:
+    with listening(LOOPBACK) as port:
         return port
+
+
+def is_own_port(port: int) -> bool:
+    """Tell whether this process already listens on the port."""
+    sockets = getattr(psutil.Process(), "net_connections" if psutil.version_info[0] >= 6 else "connections")
+    with suppress(psutil.Error, OSError):
+        return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets("tcp"))
+    return False
 
 
 def firewall_rule(source: str | None, port: int | None = None, platform: str = sys.platform) -> str:

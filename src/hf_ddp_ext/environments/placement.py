@@ -27,6 +27,11 @@ class Placement:
     quoted: str = ""
     """The variables that gave the rank and size, for error messages."""
 
+    @property
+    def is_on_one_host(self) -> bool:
+        """Whether all ranks are known to be on this host. A master called localhost may have peers elsewhere."""
+        return self.size in (1, self.local_size)
+
 
 def number(env: Env, name: str) -> int | None:
     text = env.get(name, "").strip()

@@ -1,4 +1,7 @@
-"""Requests to the coordinator and its answers. They go through the store, or in one process straight to it."""
+"""Requests to the coordinator and its answers. They go through the store, or in one process straight to it.
+
+They are pickles, so the store must have a secret. It then returns only what a rank of this job has written.
+"""
 
 import pickle
 import threading
@@ -17,6 +20,7 @@ class Client:
     """One rank's way to the coordinator."""
 
     def __init__(self, store: Store, job: Job, direct: Handler | None) -> None:
+        assert store.secret
         self._store, self._job, self._direct = store, job, direct
 
     def call(self, request: Request) -> Any:
@@ -50,6 +54,7 @@ class Server:
     """A thread on rank 0 that answers all ranks' requests, one at a time."""
 
     def __init__(self, store: Store, handler: Handler) -> None:
+        assert store.secret
         self._store, self._handler = store, handler
         self._thread = threading.Thread(target=self._serve, name="hf_ddp_ext-study", daemon=True)
         self._thread.start()

@@ -2,9 +2,10 @@
 
 import gc
 import os
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import optuna
 import torch
@@ -77,6 +78,9 @@ class Search:
         )
         if len({size for _, size in hosts}) > 1:
             raise ValueError(f"ranks_per_trial differs between ranks: {[size for _, size in hosts]}.")
+        # Orders, requests and answers are pickles, so the store signs them with a secret that it has never held.
+        secret = job.group.broadcast_object("the secret of the search", secrets.token_bytes(32))
+        self._keys = replace(self._keys, secret=secret)
         groups = cut([host for host, _ in hosts], options.ranks_per_trial or job.size)
         index = next(index for index, members in enumerate(groups) if job.rank in members)
         with Patcher() as patcher:
