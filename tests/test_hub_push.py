@@ -1,0 +1,101 @@
+"""Pushes to a stand-in for the Hub, on loopback."""
+
+import json
+import sqlite3
+import sys
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import huggingface_hub
+import optuna
+
+import toys
+from hf_ddp_ext.search.journal_file import journal
+
+OURS = [
+    *("hf_ddp_ext_report.json", ".hf_ddp_ext_report.json.77", "run-0/hf_ddp_ext_trial.json"),
+    *(".partial-checkpoint/optimizer.pt", "run-0/trainer-0/.partial-checkpoint/checkpoint-2/optimizer.pt"),
+    *("run-0/.paused-1/optimizer.pt", "run-0/.best-model/weights.pt", "run-0/.best-model.partial/weights.pt"),
+    *("a/b/notes [1].txt.lock", "tuning-journal"),
+]
+JOURNAL, DATABASE = "a/b/notes [1].txt", "tuning"
+USERS = ["study.log", "a/b/notes 1.txt", "a/uv.lock", "run-0/checkpoint-2/model.bin", "tuning.txt", ".paused-notes/a"]
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Takes every file as a small one, and lists in its server's `uploaded` the paths that commits add."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        repo = f"http://127.0.0.1:{self.server.server_port}/me/model"
+        answer = {"url": repo, "commitUrl": f"{repo}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        if "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            answer["files"] = [{"path": each["path"], "uploadMode": "regular", "shouldIgnore": False} for each in files]
+        elif "/commit/" in self.path:
+            lines = map(json.loads, body.splitlines())
+            self.server.uploaded.update(line["value"]["path"] for line in lines if line["key"] == "file")
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+def start_hub():
+    def stay_on_loopback(event, args):
+        assert event != "socket.getaddrinfo" or args[0] == "127.0.0.1", args
+
+    server = HTTPServer(("127.0.0.1", 0), Hub)
+    server.uploaded = set()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    sys.addaudithook(stay_on_loopback)
+    huggingface_hub.constants.ENDPOINT = huggingface_hub.hf_api.api.endpoint = f"http://127.0.0.1:{server.server_port}"
+    huggingface_hub.constants.HF_HUB_DISABLE_XET = True
+    huggingface_hub.constants.HF_HUB_OFFLINE = False
+    return server.uploaded
+
+
+def fill(folder):
+    optuna.create_study(storage=journal(folder / JOURNAL))
+    optuna.create_study(storage=f"sqlite:///{folder / DATABASE}")
+    for name in [*OURS, *USERS]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("text")
+    (folder / "empty").touch()
+    with closing(sqlite3.connect(folder / "own.db")) as database:
+        database.execute("CREATE TABLE trials (name)")
+
+
+def test_a_push_leaves_out_our_files_and_none_of_the_users(ranks):
+    def body(rank):
+        uploaded, pushes = start_hub(), {}
+        fill(Path("out"))
+        options = {"hub_model_id": "me/model", "hub_token": "for-the-stand-in", "save_strategy": "steps"}
+        options |= {"save_steps": 1, "max_steps": 1, "model": toys.classifier(), "train": toys.sentences(4)}
+
+        def note(name):
+            pushes[name] = set(uploaded)
+            uploaded.clear()
+
+        for strategy in ("every_save", "checkpoint", "all_checkpoints"):
+            trainer = toys.trainer(push_to_hub=True, hub_strategy=strategy, **options)
+            trainer.train()
+            for job in trainer.push_in_progress.jobs:
+                job.result()
+            note(strategy)
+        toys.trainer(push_to_hub=True, hub_strategy="end", **options).save_model()
+        note("save_model")
+        toys.trainer(stock=True, **options).push_to_hub(blocking=False).result()
+        note("a trainer without the callback")
+        return pushes
+
+    pushes = ranks.agreed(body, 1)
+    for name, paths in pushes.items():
+        assert not paths & {*OURS, JOURNAL, DATABASE}, name
+        assert paths >= {*USERS, "empty", "own.db", "model.safetensors"}, name
+    assert "last-checkpoint/optimizer.pt" in pushes["checkpoint"]
+    assert "checkpoint-1/optimizer.pt" in pushes["all_checkpoints"] - pushes["every_save"]
