@@ -43,7 +43,9 @@ def test_stock_trainer_calls_the_hooked_methods_in_this_order(ranks):
     names += ["_report_to_hp_search", "_determine_best_metric", "_save_checkpoint", "save_model", "_save"]
     names += ["_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state", "_load_best_model"]
     assert {patch.target for patch in patches.PATCHES if patch.target.startswith("_")} == {
-        name for name in [*names, "_load_from_checkpoint", "_load_rng_state"] if name.startswith("_")
+        name
+        for name in [*names, "_load_from_checkpoint", "_load_rng_state", "_push_from_checkpoint"]
+        if name.startswith("_")
     }
 
     def body(rank):

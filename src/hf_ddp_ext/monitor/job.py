@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NoReturn
 
 import torch.distributed as dist
 
 from hf_ddp_ext.distributed import compat, start
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.distributed.store import MemoryStore, Store, pauses, within
+from hf_ddp_ext.distributed.store import ForeignValue, MemoryStore, Store, pauses, within
 from hf_ddp_ext.environments import torchrun
 from hf_ddp_ext.monitor.local_peers import StatusFile
 from hf_ddp_ext.monitor.position import Position, Wait
@@ -61,6 +61,9 @@ class Job:
     """This process's view of the job. It passes failures and SIGTERM between ranks, and knows what each waits for."""
 
     def __init__(self, store: Store, rank: int, size: int) -> None:
+        store = replace(store, on_foreign=self._end_for_foreign_value)
+        self._watcher: Watcher | None = None
+        self._output_dir: str | None = None
         self.store, self.rank, self.size, self.pid = store, rank, size, os.getpid()
         # If this rank serves the store, it must go on doing so when the first group is replaced.
         self._server = compat.default_store() if size > 1 else None
@@ -68,7 +71,6 @@ class Job:
         self._box = StatusFile() if size > 1 else None
         self.position = Position(rank, self.group, self._box)
         self._watcher = Watcher(store, rank, size, self.group, self.position, self._box) if self._box else None
-        self._output_dir: str | None = None
         self._signalled = False
         self._preemptions = 0
         self._recorded: Report | None = None
@@ -156,7 +158,7 @@ class Job:
 
     def _announce(self, report: Report) -> Report:
         """Make the ranks of this group raise. Return the group's first failure."""
-        first = Report(**self.store.claim(f"{self.group.name}/failure", asdict(report)))
+        first = Report(**self.store.claim(f"{self.group.name}/failure", asdict(report), Report))
         self.store.add("alarms")
         return first
 
@@ -261,6 +263,11 @@ class Job:
         report.write(self._output_dir, first=True)
         report.show()
         compat.exit_now(1)
+
+    def _end_for_foreign_value(self, error: ForeignValue) -> None:
+        """An exception would end only the thread that read the value, or be caught as a trial's failure."""
+        if not (self._watcher and self._watcher.shutdown.has_begun):
+            self.end(Report("network", str(error), error.remedy, reporter=self.rank))
 
     @contextmanager
     def draining_on_deaths(self, spare: Callable[[int], None]) -> Iterator[None]:

@@ -149,7 +149,7 @@ class LocalPeers:
     def refresh(self, store: Store) -> None:
         board, known = store.under(self._board), dict(self.by_rank)
         for index in range(len(known) + 1, board.add("count", 0) + 1):
-            if not (card := board.peek(str(index))):
+            if not (card := board.peek(str(index), tuple[int, int, str])):
                 break
             known[card[0]] = LocalPeer(*card[1:])
         self.by_rank = max(known, self.by_rank, key=len)

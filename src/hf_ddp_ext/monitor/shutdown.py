@@ -79,7 +79,7 @@ class Shutdown:
         return None
 
     def _publish(self, report: Report) -> Report:
-        first = self._ask(lambda store: store.claim("fatal", asdict(report)))
+        first = self._ask(lambda store: store.claim("fatal", asdict(report), Report))
         self._ask(lambda store: store.add("alarms"))
         return Report(**first) if first else report
 

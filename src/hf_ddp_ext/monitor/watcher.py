@@ -115,7 +115,7 @@ class Watcher:
         self._beats += 1
         self._beat_at = self._position.clock
         store.set(f"status/{self._rank}", asdict(replace(self._position.status(), beat=self._beats)) | self._memory)
-        if known := store.peek("status/0"):
+        if known := store.peek("status/0", Status):
             self._store_host = Status(**known)
 
     def _listen(self, store: Store) -> None:
@@ -123,16 +123,16 @@ class Watcher:
         name = self._group.name
         alarms = (store.add("alarms", 0), name)
         if alarms != self._alarms and alarms[0]:
-            if fatal := store.peek("fatal"):
+            if fatal := store.peek("fatal", Report):
                 self._follow(Report(**fatal), store)
-            if failure := store.peek(f"{name}/failure"):
+            if failure := store.peek(f"{name}/failure", Report):
                 if self.failure is None or self.failure[0] != name:
                     self._failed_at = self._position.clock
                 self.failure = (name, Report(**failure))
-            if (cancel := store.peek(f"{self._group.family}/cancel")) and self.on_cancel:
+            if (cancel := store.peek(f"{self._group.family}/cancel", tuple[str, Report])) and self.on_cancel:
                 self.on_cancel(cancel[0], Report(**cancel[1]))
-            self.preemptions = max(self.preemptions, store.peek("preempted") or 0)
-            if self._rank and store.peek("closing"):
+            self.preemptions = max(self.preemptions, store.peek("preempted", int) or 0)
+            if self._rank and store.peek("closing", bool):
                 self._beat(store)
                 store.add("closed")
                 raise _StoreClosing
@@ -171,7 +171,7 @@ class Watcher:
         if not self.socket_error and not self._my_turn(store, me):
             return
         ranks = wait.ranks if wait else self._group.members
-        others = [self._read(rank, store.peek(f"status/{rank}")) for rank in ranks if rank != self._rank]
+        others = [self._read(rank, store.peek(f"status/{rank}", Status)) for rank in ranks if rank != self._rank]
         self._position.count_collectives_as_progress()
         if self._position.wait is not wait or self._position.clock - self._position.progressed < me.quiet:
             return  # it ended while we were reading
@@ -212,7 +212,7 @@ class Watcher:
     def _my_turn(self, store: Store, me: Status) -> bool:
         """One waiting rank of each group reads all statuses, and another takes over if it stops doing so."""
         key, now = self._turn_key(me), self._position.clock
-        holder = store.peek(key)
+        holder = store.peek(key, tuple[int, int])
         if holder != self._turn[0]:
             self._turn = (holder, now)
         if holder and holder[0] != self._rank and now - self._turn[1] < 2 * BEAT_S:

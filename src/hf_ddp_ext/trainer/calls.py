@@ -9,10 +9,11 @@ import torch
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import notes, patches, strategies, trial_trainers
+from hf_ddp_ext.trainer import hub_push, notes, patches, strategies, trial_trainers
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.evaluation import Evaluation, SharedMetrics, share_metrics
 from hf_ddp_ext.trainer.training import Training
@@ -31,6 +32,7 @@ def job_for(args: TrainingArguments) -> Job:
 def call(trainer: Trainer, name: str) -> Iterator[Job]:
     """Surround a call that all ranks must make."""
     job = job_for(trainer.args)
+    masking.remember(vars(trainer.args))
     with job.call(name), trial_trainers.quiet_in_a_trial(trainer):
         builds_a_model = trainer.model_init is not None and name in ("train()", "hyperparameter_search()")
         strategies.choose(trainer, job.group).check_usable(builds_a_model)
@@ -96,6 +98,12 @@ def evaluation_loop(
             output = loop(dataloader)
         share_metrics(job.group, output.metrics)
         return output
+
+
+def push(trainer: Trainer, stock: Callable[..., T], *args: object, **kwargs: object) -> T:
+    masking.remember(kwargs)
+    with hub_push.leaving_out_own_files():
+        return stock(*args, **kwargs)
 
 
 def save_model(trainer: Trainer, stock: Callable[..., None], *args: object, **kwargs: object) -> None:

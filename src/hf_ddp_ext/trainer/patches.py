@@ -21,6 +21,7 @@ class Scope(Enum):
     """How long a patch stays, and the object whose methods are its handlers."""
 
     ENTRY = "for good: calls.py and search.py, wired in callback.py"
+    PUSH = "for good, also on trainers without the callback: calls.py"
     VALUES = "while a trial's values are applied: trial_arguments.TrialValues"
     TRIAL = "one trial: search_trial.TrainerTrial"
     TRAIN = "one train(): training.Training"
@@ -62,6 +63,8 @@ PATCHES = (
     Patch(Scope.ENTRY, "predict", "predict", _ALL, "A call on some ranks only must be named."),
     Patch(Scope.ENTRY, "evaluation_loop", "evaluation_loop", _ALL, "Stock repeats rows, and averages them in."),
     Patch(Scope.ENTRY, "save_model", "save_model", _ALL, "A sharded model saved on some ranks only must be named."),
+    Patch(Scope.PUSH, "push_to_hub", "push", _ALL, "Stock would upload reports, studies and paused states."),
+    Patch(Scope.PUSH, "_push_from_checkpoint", "push", _ALL, "The same, during training."),
 
     Patch(Scope.VALUES, "call_model_init", "build_model", _ALL, "The model must get the trial's values."),
     Patch(Scope.TRIAL, "_hp_search_setup", "set_up", _ALL, "The values are applied already, without truncation."),
@@ -117,15 +120,17 @@ def apply(scope: Scope, handlers: object, strategy: Strategy, patcher: Patcher) 
 def wrap_entry_points(handlers: object, applies: Callable[[Trainer], bool]) -> None:
     """Wrap Trainer's entry points. Each handler gets the trainer, then the stock method, then the call's arguments."""
 
-    def wrap(method: Callable[..., object], handler: Callable[..., object]) -> Callable[..., object]:
+    def wrap(patch: Patch) -> Callable[..., object]:
+        method, handler = getattr(Trainer, patch.target), getattr(handlers, patch.handler)
+
         @functools.wraps(method)
         def entry(self: Trainer, *args: object, **kwargs: object) -> object:
-            if not applies(self):
+            if patch.scope is Scope.ENTRY and not applies(self):
                 return method(self, *args, **kwargs)
             return handler(self, functools.partial(method, self), *args, **kwargs)
 
         return entry
 
     for patch in PATCHES:
-        if patch.scope is Scope.ENTRY:
-            setattr(Trainer, patch.target, wrap(getattr(Trainer, patch.target), getattr(handlers, patch.handler)))
+        if patch.scope in (Scope.ENTRY, Scope.PUSH):
+            setattr(Trainer, patch.target, wrap(patch))

@@ -11,6 +11,7 @@ import optuna
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.search import jobs, recovery
 from hf_ddp_ext.search.describe import best_trials, short
@@ -145,5 +146,5 @@ def scores_of(trial: FrozenTrial) -> list[float]:
 
 
 def cause_of(trial: FrozenTrial) -> str:
-    failure = str(trial.user_attrs.get("failure") or "No cause was recorded.")
+    failure = masking.mask(str(trial.user_attrs.get("failure") or "No cause was recorded."))
     return _PLACE.sub("", failure).partition("\n")[0]

@@ -53,6 +53,7 @@ _NEEDS: dict[str, list[tuple[type, str, str]]] = {
             for writer in ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
         ),
     ],
+    "pushes to the Hub": [(Trainer, "_push_from_checkpoint", "checkpoint_folder")],
     "hyperparameter search": [
         (Trainer, "_hp_search_setup", "trial"),
         (Trainer, "_report_to_hp_search", "trial step metrics"),
