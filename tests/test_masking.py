@@ -25,6 +25,7 @@ runpy.run_path(%r, run_name="__main__")
     "text",
     [
         "Invalid token hf_SECRETabcdefghijklmnopqrstuvwxyz.",
+        "Invalid token hf_oauth_abcdefghij.klmnopqrst-SECRET",
         "{'authorization': 'Bearer SECRET.abc'}",
         "mysql+pymysql://me:a@/SECRET@db:3306/runs",
         "postgresql://db/runs?user=me&password=SECRET",
@@ -46,7 +47,12 @@ def test_other_text_and_flags_stay_as_they_are():
     words = shlex.split("a.py --eos_token END --pad-token=PAD --own_token '<x>' --use_auth_token true --token --seed 1")
     assert masking.mask_command(words) == words
     assert masking.mask_command(["--token", "abc", "hub.token=abc"]) == ["--token", "***", "hub.token=***"]
-    assert [masking.mask_setting("own_token", value) for value in ("<x>", None, True)] == ["***", None, True]
+    assert [masking.mask_value("own_token", value) for value in ("<x>", "None", "abc")] == ["<x>", "None", "***"]
+
+
+def test_a_script_may_put_numbers_among_its_arguments(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py", "--seed", 1, "--token", "SECRET-of-the-flag"])
+    assert masking.mask("SECRET-of-the-flag was refused") == "*** was refused"
 
 
 def test_a_sweep_shows_and_stores_no_secret(ranks):

@@ -99,6 +99,7 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         (CLEAN + "command: [python, a.py, '${args_json_file}']", "is not supported. Did you mean"),
         (CLEAN + "command: [python, a.py]", r"must have \$\{args\} once"),
         (CLEAN + "  output_dir: {values: [a, b]}", "output_dir cannot be searched"),
+        (CLEAN + "  hub_token: {values: [a, b]}", "hub_token cannot be searched"),
         (CLEAN + "  --seed: {value: 1}", "without its dashes"),
         (CLEAN + " seed: 1", "Line 8 is not valid YAML"),
         (one("[1, 2]"), "parameters.x must hold keys and values, such as values"),

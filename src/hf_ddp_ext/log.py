@@ -20,7 +20,8 @@ class _UnlessConfigured(logging.Handler):
 
 
 def _mask_secrets(record: logging.LogRecord) -> bool:
-    record.msg, record.args = masking.mask(record.getMessage()), ()
+    record.msg = masking.mask(record.getMessage())
+    record.args = ()
     return True
 
 

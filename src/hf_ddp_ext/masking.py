@@ -22,7 +22,7 @@ _VOCABULARY_NAME = re.compile(
 _NO_SECRET = re.compile(r"true|false|yes|no|none|null|.{0,2}|<.*>|\[.*\]", re.IGNORECASE)
 # In each of these, the group is the secret.
 _FORMS = (
-    re.compile(r"\b(hf_[A-Za-z0-9]{20,})"),
+    re.compile(r"\b(hf_[A-Za-z0-9]{20,}|hf_(?:oauth|jwt)_[\w.-]{20,})"),
     re.compile(r"\bBearer ([\w.~+/=-]{8,})"),
     re.compile(r"://[^\s:/]*:(?!\d+/)([^\s'\"]+)@"),
 )
@@ -58,7 +58,8 @@ def mask(text: str) -> str:
     """Return a message or a traceback without its secrets."""
     text = _mask_forms_and_known(text)
     for found in reversed(list(_NAMED_VALUE.finditer(text))):
-        name, value = found["name"], found["value"]
+        name = found["name"]
+        value = found["value"]
         is_prose = found["space"] and (not name.startswith("--") or value.startswith("-"))
         if is_secret(name, value) and not is_prose:
             text = text[: found.start("value")] + MASK + text[found.end("value") :]
@@ -66,14 +67,8 @@ def mask(text: str) -> str:
 
 
 def mask_value(name: str, value: str) -> str:
+    """Return the value of a flag, an argument or an attribute as it may be printed or stored."""
     return MASK if is_secret(name, value) else mask(value)
-
-
-def mask_setting(name: str, value: object) -> object:
-    """Return an argument's value as a study may store it. As in transformers, any text called `*_token` is masked."""
-    if not isinstance(value, str):
-        return value
-    return MASK if _NAME.fullmatch(name) else mask(value)
 
 
 def mask_command(words: Sequence[str]) -> list[str]:
@@ -99,7 +94,7 @@ def _secrets_among(named: Iterable[tuple[str, object]]) -> set[str]:
 
 def _mask_forms_and_known(text: str) -> str:
     variables = [(name, os.environ.get(name)) for name in os.environ]
-    given = _known | _secrets_among([*variables, *_flags(sys.argv)])
+    given = _known | _secrets_among([*variables, *_flags([str(word) for word in sys.argv])])
     for secret in sorted(given, key=len, reverse=True):
         text = text.replace(secret, MASK)
     for form in _FORMS:

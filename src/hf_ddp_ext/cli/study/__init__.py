@@ -6,6 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.cli.study.errors import UsageError
 
 _ACTIONS = {
@@ -49,7 +50,7 @@ def main(words: list[str]) -> int:
             else:
                 said = report.write(study, args.output)
     except UsageError as error:
-        print(f"hf-ddp study: {error}", file=sys.stderr)
+        print(f"hf-ddp study: {masking.mask(str(error))}", file=sys.stderr)
         return 2
     print(said)
     return 0
