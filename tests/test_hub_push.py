@@ -12,16 +12,23 @@ import huggingface_hub
 import optuna
 
 import toys
+from hf_ddp_ext.cli.study import report
 from hf_ddp_ext.search.journal_file import journal
 
 OURS = [
     *("hf_ddp_ext_report.json", ".hf_ddp_ext_report.json.77", "run-0/hf_ddp_ext_trial.json"),
     *(".partial-checkpoint/optimizer.pt", "run-0/trainer-0/.partial-checkpoint/checkpoint-2/optimizer.pt"),
     *("run-0/.paused-1/optimizer.pt", "run-0/.best-model/weights.pt", "run-0/.best-model.partial/weights.pt"),
+    *("run-0/trainer-0/.best-model/adapter/config.json", ".best-model/weights.pt"),
     *("a/b/notes [1].txt.lock", "tuning-journal"),
 ]
-JOURNAL, DATABASE = "a/b/notes [1].txt", "tuning"
-USERS = ["study.log", "a/b/notes 1.txt", "a/uv.lock", "run-0/checkpoint-2/model.bin", "tuning.txt", ".paused-notes/a"]
+JOURNAL = "a/b/notes [1].txt"
+DATABASE = "tuning"
+PAGE = "a/trials.html"
+USERS = [
+    *("study.log", "report.html", "a/b/notes 1.txt", "a/uv.lock", "tuning.txt"),
+    *("run-0/checkpoint-2/model.bin", ".paused-notes/a"),
+]
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -46,13 +53,13 @@ class Hub(BaseHTTPRequestHandler):
 
 
 def start_hub():
-    def stay_on_loopback(event, args):
-        assert event != "socket.getaddrinfo" or args[0] == "127.0.0.1", args
+    def reach_only_the_stand_in(event, args):
+        assert event != "socket.getaddrinfo" or args[:2] == server.server_address, args
 
     server = HTTPServer(("127.0.0.1", 0), Hub)
     server.uploaded = set()
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    sys.addaudithook(stay_on_loopback)
+    sys.addaudithook(reach_only_the_stand_in)
     huggingface_hub.constants.ENDPOINT = huggingface_hub.hf_api.api.endpoint = f"http://127.0.0.1:{server.server_port}"
     huggingface_hub.constants.HF_HUB_DISABLE_XET = True
     huggingface_hub.constants.HF_HUB_OFFLINE = False
@@ -60,7 +67,7 @@ def start_hub():
 
 
 def fill(folder):
-    optuna.create_study(storage=journal(folder / JOURNAL))
+    report.write(optuna.create_study(storage=journal(folder / JOURNAL)), folder / PAGE)
     optuna.create_study(storage=f"sqlite:///{folder / DATABASE}")
     for name in [*OURS, *USERS]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +79,8 @@ def fill(folder):
 
 def test_a_push_leaves_out_our_files_and_none_of_the_users(ranks):
     def body(rank):
-        uploaded, pushes = start_hub(), {}
+        uploaded = start_hub()
+        pushes = {}
         fill(Path("out"))
         options = {"hub_model_id": "me/model", "hub_token": "for-the-stand-in", "save_strategy": "steps"}
         options |= {"save_steps": 1, "max_steps": 1, "model": toys.classifier(), "train": toys.sentences(4)}
@@ -95,7 +103,7 @@ def test_a_push_leaves_out_our_files_and_none_of_the_users(ranks):
 
     pushes = ranks.agreed(body, 1)
     for name, paths in pushes.items():
-        assert not paths & {*OURS, JOURNAL, DATABASE}, name
+        assert not paths & {*OURS, JOURNAL, DATABASE, PAGE}, name
         assert paths >= {*USERS, "empty", "own.db", "model.safetensors"}, name
     assert "last-checkpoint/optimizer.pt" in pushes["checkpoint"]
     assert "checkpoint-1/optimizer.pt" in pushes["all_checkpoints"] - pushes["every_save"]

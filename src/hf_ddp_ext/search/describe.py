@@ -5,6 +5,9 @@ from contextlib import suppress
 import optuna
 from optuna.trial import FrozenTrial
 
+PAGE_MARK = '<meta name="generator" content="hf-ddp study report">'
+"""It stands near the start of a report, so that a push to the Hub can leave that out."""
+
 
 def best_trials(study: optuna.Study) -> list[FrozenTrial]:
     """Return the best trial, or the Pareto front of several objectives. It is empty until a trial is complete."""

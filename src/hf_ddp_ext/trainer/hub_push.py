@@ -12,6 +12,7 @@ import transformers.trainer
 from hf_ddp_ext.monitor import report
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import folders
+from hf_ddp_ext.search.describe import PAGE_MARK
 
 _FILES = (report.FILE_NAME, f".{report.FILE_NAME}.*", folders.MARKER)
 _FOLDERS = (folders.paused_name("[0-9]*"), ".partial-checkpoint*", ".best-model*")
@@ -39,24 +40,24 @@ def _own_files(folder: Path) -> list[str]:
     """Return patterns rather than paths, since an upload in the background lists the folder later."""
     names = [*_FILES, *(f"{name}/*" for name in _FOLDERS)]
     patterns = [start + name for name in names for start in ("", "*/")]
-    for path in filter(_is_study, folder.glob("**/*")):
+    for path in filter(_holds_a_study, folder.glob("**/*")):
         study = glob.escape(path.relative_to(folder).as_posix())
         patterns += [study + ending for ending in _STUDY_ENDINGS]
     return patterns
 
 
-def _is_study(path: Path) -> bool:
-    """A study may have any name, and may be an earlier job's, so only its content tells."""
+def _holds_a_study(path: Path) -> bool:
+    """A study and its HTML report may have any names, and may be an earlier job's, so only the content tells."""
     if not path.is_file():
         return False
     try:
         with path.open("rb") as file:
-            start = file.read(32)
+            start = file.read(256)
     except OSError:  # it has just been removed, or the upload cannot read it either
         return False
     if start.startswith(b"SQLite format 3\0"):
         return _has_optuna_tables(path)
-    return start.lstrip().startswith(b'{"op_code"')
+    return start.lstrip().startswith(b'{"op_code"') or PAGE_MARK.encode() in start
 
 
 def _has_optuna_tables(path: Path) -> bool:

@@ -10,7 +10,7 @@ import optuna
 from hf_ddp_ext.cli.study import status
 from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.cli.study.summary import Summary
-from hf_ddp_ext.search.describe import printable
+from hf_ddp_ext.search.describe import PAGE_MARK, printable
 
 # The browser itself then refuses any request that the page might make.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -45,6 +45,7 @@ def _page(summary: Summary) -> str:
     facts = [summary.headline(), *status.about_the_best(summary), " ".join([written, *status.about_jobs(summary)])]
     parts = [
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+        PAGE_MARK,
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"{_each('title', [name])}\n<style>{_STYLE}</style>\n</head>\n<body>",
