@@ -76,7 +76,8 @@ def test_only_a_value_that_was_written_under_its_key_and_secret_is_read(secret, 
 
 
 def test_json_of_another_shape_is_refused():
-    keys, report = store.Store(store.MemoryStore()), asdict(Report("hang", "cause", "remedy"))
+    keys = store.Store(store.MemoryStore())
+    report = asdict(Report("hang", "cause", "remedy"))
     for value in ([], {}, report | {"more": 1}, report | {"details": [1]}, report | {"rank": "1"}):
         keys.set("report", value)
         with pytest.raises(store.ForeignValue):

@@ -130,8 +130,11 @@ def _meet_on_loopback(args: Namespace) -> None:
     may_move = args.standalone or port == _DEFAULT_PORT
     if not port or (may_move and network.why_unreachable(network.LOOPBACK, port, 1) is None):
         port = network.free_port()
-    args.master_addr, args.master_port = network.LOOPBACK, port
-    args.standalone, args.rdzv_backend, args.rdzv_endpoint = False, "static", ""
+    args.master_addr = network.LOOPBACK
+    args.master_port = port
+    args.standalone = False
+    args.rdzv_backend = "static"
+    args.rdzv_endpoint = ""
 
 
 @contextmanager

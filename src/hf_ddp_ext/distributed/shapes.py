@@ -7,7 +7,8 @@ from typing import Any, get_args, get_origin
 
 def fits(value: object, shape: Any) -> bool:
     """`shape` is a type annotation. JSON has a list in place of a tuple, and a dict in place of a dataclass."""
-    kind, parts = get_origin(shape) or shape, get_args(shape)
+    kind = get_origin(shape) or shape
+    parts = get_args(shape)
     if kind is UnionType:
         return any(fits(value, part) for part in parts)
     if kind is tuple:

@@ -145,8 +145,8 @@ class Store:
         return self._mac(key, body) + body
 
     def _decode(self, key: str, data: bytes, shape: object) -> Any:
-        mac, body = data[:_MAC_BYTES], data[_MAC_BYTES:]
-        if not hmac.compare_digest(mac, self._mac(key, body)):
+        body = data[_MAC_BYTES:]
+        if not hmac.compare_digest(data[:_MAC_BYTES], self._mac(key, body)):
             self._refuse(key)
         if self.secret:
             return pickle.loads(body)
@@ -205,13 +205,10 @@ def serve(port: int, on_all_interfaces: bool = False) -> dist.TCPStore:
     Raise OSError or RuntimeError if the port is taken.
     """
     options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True, "use_libuv": USE_LIBUV}
-    if not on_all_interfaces:
-        try:
-            # torch binds all interfaces whatever host it is given, but it takes over a socket that is already bound.
-            options["master_listen_fd"] = socket.create_server((network.LOOPBACK, port)).detach()
-        except OSError:
-            if not network.is_own_port(port):  # otherwise torch shares the server that this process already has
-                raise
+    # A server that this process already has is shared by torch, which would leave a second socket unanswered.
+    if not on_all_interfaces and not network.is_own_port(port):
+        # torch binds all interfaces whatever host it is given, but it takes over a socket that is already bound.
+        options["master_listen_fd"] = socket.create_server((network.LOOPBACK, port)).detach()
     return dist.TCPStore(network.LOOPBACK, port, None, True, timedelta(seconds=60), **options)
 
 
