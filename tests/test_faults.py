@@ -1,8 +1,10 @@
 """Hangs, deaths and preemption. `faults.py` is the long version."""
 
 import builtins
+import contextlib
 import io
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -17,12 +19,15 @@ import torch
 import torch.distributed as dist
 
 import faults
+import hf_ddp_ext
 import strict_nccl
 import toys
 from harness import wait_for
-from hf_ddp_ext.monitor import diagnosis
+from hf_ddp_ext.monitor import diagnosis, patience
+from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.report import FILE_NAME
 from hf_ddp_ext.monitor.status import Status
+from hf_ddp_ext.search.storage import journal
 from toys import at_step, trainer
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
@@ -73,6 +78,127 @@ def test_a_call_on_one_rank_only_is_a_deadlock_whatever_the_timeout(ranks, other
     outcome = ranks.launch(body, 3, deadline=30)
     report = report_in(ranks)
     assert outcome.codes[0] and "evaluate()" in report["cause"] and "All ranks must" in report["remedy"]
+
+
+@pytest.mark.parametrize("other", ["barrier", "gather"])
+def test_ranks_in_different_collectives_are_in_a_deadlock_that_is_named(ranks, other):
+    def body(rank):
+        def meet():
+            toys.fire()
+            group = jobs.current().group
+            if rank == 1:
+                group.any("a vote", [True])
+            elif other == "barrier":
+                group.barrier("a vote")
+            else:
+                group.all_gather_object("a count", 1)
+
+        trainer(callbacks=[at_step(2, meet)], ddp_hang_timeout=0).train()
+
+    assert all(ranks.launch(body, 3, deadline=60).codes) and toys.fired_at(ranks.folder)
+    report = report_in(ranks)
+    assert report["kind"] == "deadlock" and "rank 1 " in report["cause"] and "a vote" in report["cause"]
+    assert {"barrier": "ranks 0, 2 waiting in a vote (a barrier)", "gather": "in a count"}[other] in report["cause"]
+
+
+def sigterm():
+    toys.fire()
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize(("count", "where"), [(1, "sleep"), (3, "sleep"), (2, "native code")])
+def test_sigterm_ends_a_job_that_is_stuck(ranks, count, where):
+    def body(rank):
+        patience.IDLE_LIMIT_S = 1
+
+        def get_stuck():
+            Path(f"stuck-{rank}").touch()
+            if where == "native code":  # where Python runs no signal handler
+                dist.recv(torch.zeros(1), 1 - rank)
+            time.sleep(600 * (rank == count - 1))
+
+        trainer(callbacks=[at_step(2, get_stuck)], ddp_hang_timeout=0).train()
+
+    def terminate(processes):
+        wait_for(lambda: len(list(ranks.folder.glob("stuck-*"))) == count)
+        time.sleep(0.3)
+        processes[0].terminate()
+
+    outcome = ranks.launch(body, count, deadline=60, meanwhile=terminate)
+    assert outcome.codes == [143] * count and outcome.output.count("why the job ended") == 1, outcome.output
+    report = report_in(ranks)
+    assert report["cause"].startswith("SIGTERM") and "get_stuck" in str(report["details"])
+    assert "Deadlock" in report["cause"] if where == "native code" else report["rank"] == count - 1
+
+
+@pytest.mark.parametrize("why", ["it has been as slow before", "it computes", "it uploads"])
+def test_sigterm_waits_for_a_slow_step(ranks, why):
+    def body(rank):
+        patience.IDLE_LIMIT_S = 1.5
+
+        def slow(state, *unused):
+            if rank == 1 and state.global_step == 2:
+                sigterm()
+                end = time.monotonic() + 6
+                while time.monotonic() < end:
+                    torch.ones(1 << 16).sum() if why == "it computes" else time.sleep(0.1)
+            elif rank == 1 and why == "it has been as slow before":
+                time.sleep(3)
+
+        callback = toys.On(save=slow) if why == "it uploads" else toys.On(step_end=slow)
+        trainer(callbacks=[callback], save_strategy="steps", save_steps=2).train()
+
+    outcome = ranks.launch(body)
+    assert outcome.codes == [143, 143] and toys.fired_at(ranks.folder)
+    assert (ranks.folder / "out/checkpoint-2").exists() and "why the job ended" not in outcome.output
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 1), (3, 3), (2, 1)])
+def test_sigterm_interrupts_an_objective_outside_a_trainer(ranks, count, size):
+    def body(rank, stops):
+        def objective(trial):
+            value = trial.suggest_float("x", 0, 1)
+            if not stops:
+                return value
+            Path(f"began-{rank}").touch()
+            wait_for(lambda: len(list(Path().glob("began-*"))) == count)
+            if rank == count - 1:
+                sigterm()
+            if size > 1 and rank < 2:  # these wait for the last rank, in a plain loop and in a Trainer
+                trainer().train() if rank else dist.all_reduce(torch.ones(1))
+            with contextlib.suppress(BaseException):
+                time.sleep(600)
+            return -1
+
+        options = {"storage": "study.log", "study_name": "search", "load_if_exists": True, "catch": Exception}
+        study = hf_ddp_ext.optimize(objective, max_trials=count // size, ranks_per_trial=size, **options)
+        return sorted(each.value for each in study.trials if each.state.name == "COMPLETE")
+
+    outcome = ranks.launch(lambda rank: body(rank, True), count, deadline=60)
+    assert outcome.codes == [143] * count and toys.fired_at(ranks.folder), outcome.output
+    trials = optuna.load_study(study_name="search", storage=journal(ranks.folder / "study.log")).trials
+    interrupted = [each.params["x"] for each in trials if "preempted" in each.user_attrs.get("failure", "")]
+    assert len(interrupted) == count // size
+    assert ranks.agreed(lambda rank: body(rank, False), count) == sorted(interrupted)
+
+
+def test_sigterm_for_a_child_or_for_a_handler_that_has_replaced_ours_ends_nothing(ranks):
+    def body(rank):
+        def end_a_child():
+            child = multiprocessing.Process(target=time.sleep, args=[2])
+            child.start()
+            child.terminate()
+            child.join()
+            time.sleep(1)
+
+        def handle_it():
+            signal.signal(signal.SIGTERM, lambda *unused: toys.fire())
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(1)
+
+        return trainer(callbacks=[at_step(2, end_a_child), at_step(4, handle_it)]).train().global_step
+
+    assert ranks.agreed(body, 1) == 6 and toys.fired_at(ranks.folder)
 
 
 def test_healthy_slowness_is_no_fault(ranks):
@@ -226,6 +352,18 @@ def test_ranks_blocked_behind_a_queued_collective_count_as_waiting():
 def test_the_time_since_the_last_heartbeat_counts_only_against_a_frozen_rank(silent, seconds):
     waiting, late = Status(0, op="a barrier", quiet=40), Status(1, quiet=1.0, silent=silent, beat=1)
     assert diagnosis.stall(waiting, [late], patient=False).seconds == seconds
+
+
+@pytest.mark.parametrize(("host", "kind"), [("a", "deadlock"), ("b", "network")])
+def test_the_network_is_suspected_only_between_hosts(host, kind):
+    me, other = (Status(rank, name, foreign="torch.distributed.recv") for rank, name in enumerate(["a", host]))
+    assert diagnosis.stall(me, [other], patient=False).report.kind == kind
+
+
+def test_the_last_heartbeat_of_a_frozen_rank_proves_no_deadlock():
+    me = Status(0, op="a vote", collective="a gather", ops=2)
+    assert diagnosis.certain(me, [Status(1, op="a vote", collective="a barrier", ops=2)]).kind == "deadlock"
+    assert diagnosis.certain(me, [Status(1, op="a vote", collective="a barrier", ops=2, process="stopped")]) is None
 
 
 @pytest.mark.parametrize("op", [None, "a barrier"])

@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import Protocol, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -33,10 +34,16 @@ _SLICE = timedelta(milliseconds=50)
 _SHUTDOWN_LIMIT_S = 10.0
 
 
+class DifferentOperations(RuntimeError):
+    """Raised on all members when they have met in gathers of different names."""
+
+
 class Observer(Protocol):
     """Whoever must know what this rank waits for, and can tell it that a peer has failed."""
 
-    def waiting(self, op: str, ranks: Sequence[int], patient: bool = False) -> AbstractContextManager[None]: ...
+    def waiting(
+        self, op: str, ranks: Sequence[int], patient: bool = False, collective: str | None = None
+    ) -> AbstractContextManager[None]: ...
     def check(self) -> None: ...
     def progress(self) -> None: ...
 
@@ -99,9 +106,9 @@ class Group:
         return op, self.collectives_started() - started
 
     @contextmanager
-    def waiting(self, op: str) -> Iterator[None]:
+    def waiting(self, op: str, collective: str = "a transfer") -> Iterator[None]:
         self.ops += 1
-        with self._observer.waiting(op, self.members):
+        with self._observer.waiting(op, self.members, collective=collective):
             yield
             self._last_op = (self.ops, self.collectives_started())
 
@@ -111,7 +118,7 @@ class Group:
         """Wait for all members through the store, which has no timeout and works when the group is broken."""
         if self.size == 1:
             return
-        with self.waiting(op):
+        with self.waiting(op, "a barrier"):
             key = f"{self.name}/barrier/{self.ops}/{op}"
             self._count_to(key, self.size)
             if self.rank == 0 and self._last_barrier:
@@ -141,13 +148,13 @@ class Group:
         data = codec.dumps(value, large)
         label, room = hashlib.sha256(op.encode()).digest()[:8], _HEADER_BYTES - 16
         header = label + len(data).to_bytes(8, "little") + (data if len(data) <= room else b"")
-        with self.waiting(op):
+        with self.waiting(op, "a gather"):
             headers = self._gather_bytes(header, _HEADER_BYTES)
             if any(bytes(other[:8]) != label for other in headers):
                 names = self._gather_bytes(op.encode()[:_HEADER_BYTES], _HEADER_BYTES)
                 places = ranks_by_value(enumerate(bytes(name).rstrip(b"\0").decode(errors="replace") for name in names))
                 listed = "; ".join(f"{ranks} in {name}" for name, ranks in places.items())
-                raise RuntimeError(f"Ranks are in different operations: {listed}. All ranks must make the same calls.")
+                raise DifferentOperations(f"Ranks are in different operations: {listed}. All must make the same calls.")
             sizes = [int.from_bytes(other[8:16], "little") for other in headers]
             parts = [other[16:] for other in headers]
             gathered = room < max(sizes) <= _GATHER_BYTES // self.size
@@ -175,13 +182,9 @@ class Group:
         """Return, for each flag, whether any member set it. All members pass equally many."""
         if self.size == 1:
             return list(flags)
-        self._connect_control(op)
-        values = torch.tensor(flags, dtype=torch.uint8)
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
-        with self.waiting(op):
-            self.wait(self._control.allreduce([values], options), on_gloo=True)  # type: ignore[union-attr]
-        return [bool(flag) for flag in values.numpy()]
+        answers = self.all_gather_object(op, np.packbits(np.array(flags, bool)).tobytes())
+        union = np.bitwise_or.reduce([np.frombuffer(answer, np.uint8) for answer in answers])
+        return [bool(flag) for flag in np.unpackbits(union, count=len(flags))]
 
     def _gather_bytes(self, data: bytes, width: int) -> list[memoryview]:
         rows = torch.empty((self.size, width), dtype=torch.uint8)

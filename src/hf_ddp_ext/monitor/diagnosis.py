@@ -14,7 +14,10 @@ _ALL_MUST_CALL = (
     "All ranks must make the call. Run train(), evaluate(), predict() and hyperparameter_search() on every rank, "
     "and keep only printing and saving under `if trainer.is_world_process_zero():`."
 )
-
+SAME_OPERATIONS = (
+    "Make the same calls on all ranks, in the same order. Look for code that depends on the rank, or on what a rank "
+    "did in earlier trials."
+)
 _ALL_MUST_SAVE = (
     "Call save_model() on all ranks, not under `if trainer.is_world_process_zero():`. With FSDP and DeepSpeed it "
     "gathers the weights from every rank, and Trainer itself lets only one of them write."
@@ -52,19 +55,35 @@ def certain(me: Status, others: Sequence[Status]) -> Report | None:
             return departure(other, me)
         if not same_group or not me.op:
             continue
-        crossed = other.op is not None and other.ops == me.ops and other.op != me.op
         # It is blocked in a collective that this rank, which waits for it, has not started.
         ahead = other.last_op == me.last_op and other.collectives > me.collectives and other.ops < me.ops
         inside = other.foreign is not None and not other.foreign.endswith(_PROVES_NOTHING)
         nobody_works = all(each.op or each.foreign for each in others)
         blocked = inside and ahead and nobody_works and min(other.quiet, me.quiet) > SILENT_AFTER_S
-        if crossed or (blocked and other.silent < SILENT_AFTER_S):
-            waiting = [each for each in (me, *others) if each.op or each.foreign]
-            places = ranks_by_value((each.rank, each.op or each.foreign or "") for each in waiting)
-            cause = "Deadlock: " + "; ".join(f"{ranks} waiting in {place}" for place, ranks in places.items()) + "."
-            odd = min(waiting, key=lambda each: (sum(peer.op == each.op for peer in waiting), "()" not in str(each.op)))
-            return Report.about(odd, "deadlock", cause, _remedy_for_missed_call(cause), _stacks(waiting))
+        if _have_crossed(me, other) or (blocked and other.silent < SILENT_AFTER_S):
+            return _deadlock([each for each in (me, *others) if each.op or each.foreign])
     return None
+
+
+def _have_crossed(me: Status, other: Status) -> bool:
+    """Tell whether two members of a group are at the same number of operations, but in different ones."""
+    if other.op is None or other.ops != me.ops or _is_frozen(other):  # a frozen rank's `op` is older than its `ops`
+        return False
+    are_collectives = me.collective is not None and other.collective is not None
+    return other.op != me.op or (are_collectives and other.collective != me.collective)
+
+
+def _deadlock(waiting: Sequence[Status]) -> Report:
+    def place(status: Status) -> str:
+        is_ambiguous = any(peer.op == status.op and peer.collective != status.collective for peer in waiting)
+        return f"{status.op} ({status.collective})" if is_ambiguous else status.op or status.foreign or ""
+
+    places = ranks_by_value((each.rank, place(each)) for each in waiting)
+    cause = "Deadlock: " + "; ".join(f"{ranks} waiting in {name}" for name, ranks in places.items()) + "."
+    names = [place(each) for each in waiting]
+    odd = min(waiting, key=lambda each: (names.count(place(each)), "()" not in str(each.op)))
+    remedy = _remedy_for_missed_call(cause) if "()" in cause else SAME_OPERATIONS
+    return Report.about(odd, "deadlock", cause, remedy, _stacks(waiting))
 
 
 def departure(other: Status, me: Status) -> Report:
@@ -122,8 +141,13 @@ def stall(me: Status, others: Sequence[Status], patient: bool) -> Stall | None:
         report = Report.about(worst, "hang", cause, remedy, _stacks(late))
         report.frozen = [other.rank for other in frozen]
         return Stall(report, seconds, bool(frozen) or not patient)
+    everyone = [me, *others]
+    seconds = min(each.quiet for each in everyone)
+    places = {each.op or each.foreign for each in everyone} - {SOME_COLLECTIVE, None}
+    is_one_host = len({each.host for each in everyone}) == 1
+    if (len(places) > 1 or is_one_host) and all(each.collective or each.foreign for each in everyone):
+        return Stall(_deadlock(everyone), seconds, True)  # it is not certain, since a transfer may only be slow
     if patient or all(other.foreign or other.op == me.op for other in others):
-        seconds = min(each.quiet for each in (me, *others))
         cause = f"All ranks have been waiting in {op} for {seconds:.0f} s ({me.where})."
         remedy = (
             "Look for a slow storage, sampler or Optuna callback on rank 0."
@@ -134,6 +158,13 @@ def stall(me: Status, others: Sequence[Status], patient: bool) -> Stall | None:
         report = Report("network", cause, remedy, trial=me.trial, step=me.step, details=_stacks([me, *others]))
         return Stall(report, seconds, not patient)
     return None
+
+
+def stuck(me: Status) -> Report:
+    """Report a rank that makes no progress, when nothing is known of the others."""
+    waiting = f", waiting in {me.op or me.foreign}" if me.op or me.foreign else ""
+    cause = f"{sentence(me.who)} makes no progress in {me.where}{waiting}."
+    return Report.about(me, "hang", cause, "Look at what that rank is doing.", _stacks([me]))
 
 
 def nccl_timeout(me: Status) -> Report:

@@ -7,26 +7,30 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import asdict, replace
 from typing import NoReturn
 
 import torch.distributed as dist
 
 from hf_ddp_ext.distributed import compat, start
-from hf_ddp_ext.distributed.group import Group
+from hf_ddp_ext.distributed.group import DifferentOperations, Group
 from hf_ddp_ext.distributed.store import MemoryStore, Store, pauses, within
 from hf_ddp_ext.environments import torchrun
+from hf_ddp_ext.monitor import diagnosis, stacks
 from hf_ddp_ext.monitor.local_peers import StatusFile
+from hf_ddp_ext.monitor.patience import Patience
 from hf_ddp_ext.monitor.position import Position, Wait
 from hf_ddp_ext.monitor.report import RankFailure, Report
+from hf_ddp_ext.monitor.shutdown import exit_process
 from hf_ddp_ext.monitor.signals import Preempted, hide_traceback, interrupt, interruptible, on_sigterm
-from hf_ddp_ext.monitor.watcher import TICK_S, Watcher
+from hf_ddp_ext.monitor.watcher import BEAT_S, TICK_S, Watcher
 
 # After an exception that ends a call, how long a rank waits for the others before it raises without them.
 _RECOVERY_PATIENCE_S = 3.0
 _NCCL_RECOVERY_PATIENCE_S = 20.0  # they must first abort their communicators
 _CANCEL_GRACE_S = 2.0
+_OBJECTIVE_GRACE_S = 2.0  # after SIGTERM, for an objective to return or to reach a Trainer
 _DRAIN_LIMIT_S = 25.0  # torchrun sends SIGKILL 30 s after a rank has died
 _SOCKET_ERROR_PATIENCE_S = 8.0
 _REPORT_ATTRIBUTE = "hf_ddp_ext_report"
@@ -75,6 +79,8 @@ class Job:
         self._classify: Callable[[BaseException], str] | None = None
         self._cancelled: tuple[str, Report] | None = None
         self._trial_key = ""
+        self._in_objective = self._objective_was_interrupted = False
+        self._interrupt_at: float | None = None
         self.is_configured = self.is_draining = self._trial_is_innermost = self._exits_from_call = False
         if self._watcher:
             self._watcher.on_cancel = self._on_cancel
@@ -99,7 +105,7 @@ class Job:
         self._trial_is_innermost = self._exits_from_call = False
         position.mark(f"the start of {name}")
         try:
-            with on_sigterm(self._preempt) if outer is None else nullcontext():
+            with self._acting_on_sigterm() if outer is None else nullcontext():
                 try:
                     if self.group.needs_recovery:
                         self.group.recover()
@@ -136,6 +142,8 @@ class Job:
         if report is None:
             report = Report.of_exception(self.position.status(with_stack=False), error)
             report.verdict = verdict
+            if isinstance(error, DifferentOperations):
+                report.kind, report.remedy = "deadlock", diagnosis.SAME_OPERATIONS
         if self.group.size > 1:
             with suppress(dist.DistError), self.waiting("the store", [0]):
                 report = self._announce(report)
@@ -209,6 +217,37 @@ class Job:
             self._watcher.announce_preemption(self._preemptions + 1)
         self._signalled = True
 
+    def _acting_on_sigterm(self) -> AbstractContextManager[None]:
+        """Note SIGTERM for the end of the step, and act without that where no step will end."""
+        patience = Patience(self.position)
+
+        def tick() -> None:
+            is_preempted = self.preempted and not (self._watcher and self._watcher.shutdown.has_begun)
+            in_objective = self._in_objective and self._trial_is_innermost
+            patience.tick(is_preempted, in_trainer=not in_objective)
+            self._interrupt_when_due(is_preempted and in_objective)
+            if self._watcher:
+                self._watcher.asks_for_time = is_preempted and not patience.has_run_out
+            if patience.has_run_out:
+                self._end_if_all_are_stuck(patience.stalled)
+
+        return on_sigterm(self._preempt, tick)
+
+    def _end_if_all_are_stuck(self, seconds: float) -> None:
+        """End the job, unless another rank may yet come to a checkpoint."""
+        me = self.position.status()
+        me.stack = stacks.describe(self.position.frames())
+        report = diagnosis.stuck(me)
+        if watcher := self._watcher:
+            # The rank that knows most reports first: one that has read all statuses, then one that waits for nobody.
+            turn = 0 if watcher.stall_report else 2 if me.op or me.foreign else 1
+            if watcher.seconds_since_time_was_asked < diagnosis.SILENT_AFTER_S + turn * BEAT_S:
+                return
+            report = watcher.stall_report or report
+        cause = f"SIGTERM: the job is stuck, and has come to no checkpoint in {seconds:.0f} s. {report.cause}"
+        remedy = "Look at the stacks above for what holds the job up. Then resume from its last checkpoint."
+        self.end(replace(report, cause=cause, remedy=remedy, verdict="preempted"))
+
     # Trials.
 
     @contextmanager
@@ -217,10 +256,36 @@ class Job:
         self.position.trial, self._trial_key = number, key
         self._classify, self._trial_is_innermost = classify, True
         try:
-            with interruptible(self._raise_if_timed_out):
+            with interruptible(self._on_interrupt):
                 yield
         finally:
             self._classify, self._trial_is_innermost = None, False
+
+    @contextmanager
+    def objective(self) -> Iterator[None]:
+        """Surround the user's code in a trial. Outside a Trainer it has nothing to save, so SIGTERM interrupts it.
+
+        Ranks are then in different places. So this raises a failure with the verdict "preempted", whatever the
+        objective made of the interruption, and the group recovers as from any other.
+        """
+        self._objective_was_interrupted = False
+        self._in_objective = True
+        try:
+            yield
+        finally:
+            self._in_objective = False
+            if self._objective_was_interrupted:
+                me = self.position.status(with_stack=False)
+                report = Report.about(me, "exception", f"SIGTERM has interrupted {me.who} in {me.where}.", "Resume.")
+                raise RankFailure.of(replace(report, verdict="preempted"))
+
+    def _interrupt_when_due(self, holds_sigterm_back: bool) -> None:
+        if not holds_sigterm_back:
+            self._interrupt_at = None
+        elif self._interrupt_at is None:
+            self._interrupt_at = time.monotonic() + _OBJECTIVE_GRACE_S
+        elif time.monotonic() >= self._interrupt_at:
+            interrupt(self.position.thread, Preempted)
 
     def cancel_trial(self, family: str, key: str, report: Report) -> None:
         """From any thread: make the ranks that run this trial raise."""
@@ -248,11 +313,17 @@ class Job:
             if self.group.size > 1:
                 self._announce(report)
             if report.verdict == "timeout":
-                interrupt(self.position.thread)
+                interrupt(self.position.thread, TimeoutError)
 
-    def _raise_if_timed_out(self) -> None:
-        if (report := self._cancellation()) and self.position.wait is None:
+    def _on_interrupt(self) -> None:
+        if self.position.wait is not None:
+            return
+        if report := self._cancellation():
             raise RankFailure.of(report)
+        if self._interrupt_at is not None and self._in_objective and self._trial_is_innermost:
+            self._interrupt_at = None
+            self._objective_was_interrupted = True
+            raise Preempted
 
     def end(self, report: Report) -> NoReturn:
         """From any thread: end the whole job with this report."""
@@ -260,7 +331,7 @@ class Job:
             self._watcher.shutdown.end(report, self._watcher.working_store)
         report.write(self._output_dir, first=True)
         report.show()
-        compat.exit_now(1)
+        exit_process(report)
 
     @contextmanager
     def draining_on_deaths(self, spare: Callable[[int], None]) -> Iterator[None]:
@@ -299,12 +370,12 @@ class Job:
     # What the group calls while it waits.
 
     @contextmanager
-    def waiting(self, op: str, ranks: Sequence[int], patient: bool = False) -> Iterator[None]:
+    def waiting(
+        self, op: str, ranks: Sequence[int], patient: bool = False, collective: str | None = None
+    ) -> Iterator[None]:
         position, group = self.position, self.group
-        outer, position.wait = (
-            position.wait,
-            Wait(op, ranks, patient, group.name, group.ops, group.collectives_since_op()),
-        )
+        outer = position.wait
+        position.wait = Wait(op, ranks, patient, group.name, group.ops, group.collectives_since_op(), collective)
         position.mark(position.phase)
         try:
             yield
@@ -322,7 +393,7 @@ class Job:
             raise RankFailure.of(report)
 
     def progress(self) -> None:
-        self.position.progressed = self.position.clock
+        self.position.progress()
 
     # The end of the process.
 

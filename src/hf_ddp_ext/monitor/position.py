@@ -22,6 +22,7 @@ class Wait:
     group: str
     ops: int
     collectives: tuple[int, int]
+    collective: str | None
 
 
 class Position:
@@ -39,6 +40,8 @@ class Position:
         self.clock = 0.0
         """Seconds, advanced by the watcher. It stands still while the whole job is suspended."""
         self.progressed = 0.0
+        self.moves = 0
+        """It goes up with all progress, also in a single process, where the clock stands still."""
         self._collectives = 0
         self.mark(self.phase)
 
@@ -47,8 +50,13 @@ class Position:
         # Ray Train runs the script in a thread of this name, and the process lives on when it has returned.
         self._thread_is_the_script = threading.current_thread().name.startswith("TrainingThread")
 
+    def progress(self) -> None:
+        self.progressed = self.clock
+        self.moves += 1
+
     def mark(self, phase: str, step: int | None = None) -> None:
-        self.phase, self.progressed = phase, self.clock
+        self.phase = phase
+        self.progress()
         if step is not None:
             self.step = step
         if self._box:
@@ -61,7 +69,11 @@ class Position:
         """Let a rank that keeps starting collectives count as making progress, whatever code it is in."""
         started = self._group.collectives_started()
         if started != self._collectives:
-            self._collectives, self.progressed = started, self.clock
+            self._collectives = started
+            self.progress()
+
+    def frames(self) -> list[stacks.Frame]:
+        return stacks.of_frame(compat.frame_of(self.thread))
 
     def status(self, with_stack: bool = True) -> Status:
         wait, group = self.wait, self._group
@@ -69,11 +81,12 @@ class Position:
         status.quiet, status.left = self.clock - self.progressed, self.left
         if wait:
             status.op, status.group, status.ops = wait.op, wait.group, wait.ops
+            status.collective = wait.collective
         else:
             status.group, status.ops = group.name, group.ops
         status.last_op, status.collectives = wait.collectives if wait else group.collectives_since_op()
         if with_stack and status.quiet > 0.5:
-            frames = stacks.of_frame(compat.frame_of(self.thread))
+            frames = self.frames()
             status.stack = stacks.describe(frames)
             status.left |= not frames and self._thread_is_the_script
             status.foreign = None if wait else stacks.collective_in(frames)

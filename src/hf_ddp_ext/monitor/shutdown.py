@@ -13,12 +13,20 @@ from hf_ddp_ext.distributed.store import Store, pauses, within
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.local_peers import LocalPeers
 from hf_ddp_ext.monitor.report import Report, without_blocking
+from hf_ddp_ext.monitor.signals import PREEMPTED_EXIT_CODE
 
 T = TypeVar("T")
 
 _STORE_LIMIT_S = 3.0
 _POINTERS_LIMIT_S = 1.5
 _LAST_LOOK_S = 0.4
+
+
+def exit_process(report: Report) -> NoReturn:
+    """From any thread: end this process and its workers. After SIGTERM, the code tells a scheduler to requeue."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    compat.exit_now(PREEMPTED_EXIT_CODE if report.verdict == "preempted" else 1)
 
 
 class Shutdown:
@@ -95,9 +103,7 @@ class Shutdown:
                     peer.path.unlink()
         if self.before_exit and report.rank is not None:
             self.before_exit(report.rank)
-        for child in multiprocessing.active_children():
-            child.kill()
-        compat.exit_now(1)
+        exit_process(report)
 
     def _tell(self, report: Report) -> None:
         """The others speak first, and then stay until the report is out: a launcher ends all ranks when one exits."""

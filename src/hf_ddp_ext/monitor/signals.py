@@ -5,50 +5,133 @@ import functools
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType, TracebackType
 
+from hf_ddp_ext.distributed.store import pauses
+
 PREEMPTED_EXIT_CODE = 143
-_INTERRUPT_SIGNAL = getattr(signal, "SIGRTMIN", 0) and getattr(signal, "SIGRTMIN", 0) + 8
+_INTERRUPT_SIGNAL: int = signal.SIGRTMIN + 8 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGURG", 0)
+_TICK_S = 0.2
+_HANDLER_PATIENCE_S = 0.5
 _QUIET = "hf_ddp_ext_is_quiet"
+_wakeup_fds: list[int] = []
 
 
 class Preempted(SystemExit):
-    """Raised on all ranks together when a SIGTERM has been acted on."""
+    """Raised on all ranks together when a SIGTERM has been acted on, and in an objective that it interrupts."""
 
     def __init__(self) -> None:
         super().__init__(PREEMPTED_EXIT_CODE)
 
 
 @contextmanager
-def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
-    """Run `action`, and then the user's own handler. Only the main thread can have handlers."""
+def on_sigterm(action: Callable[[], None], tick: Callable[[], None]) -> Iterator[None]:
+    """Run `action`, and then the user's own handler. Only the main thread can have handlers.
+
+    Python runs no handler while that thread is in native code, such as a collective, so a second thread runs `action`
+    then. It also calls `tick` several times a second, except while the user's handler runs.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     owner, previous = os.getpid(), signal.getsignal(signal.SIGTERM)
+    was_handled = in_users_handler = False
+
+    def listen(numbers: bytes) -> None:
+        nonlocal was_handled
+        if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is handle:  # the user may have replaced it
+            if not any(was_handled for _ in pauses(limit=_HANDLER_PATIENCE_S)):
+                action()
+            was_handled = False
+        if not in_users_handler:
+            tick()
 
     def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal was_handled, in_users_handler
         if os.getpid() == owner:
+            was_handled = True
             action()
         elif not callable(previous):  # a forked child, which should end as it would without us
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         if callable(previous):
-            previous(number, frame)
+            in_users_handler = True
+            try:
+                previous(number, frame)
+            finally:
+                in_users_handler = False
 
     signal.signal(signal.SIGTERM, handle)
     handlers = _handler_count(owner)
     handlers.value += 1
     try:
-        yield
+        with _listening(listen):
+            yield
     finally:
         handlers.value -= 1
         if signal.getsignal(signal.SIGTERM) is handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+@contextmanager
+def _listening(listen: Callable[[bytes], None]) -> Iterator[None]:
+    """Call `listen` in a thread with the numbers of the signals that arrive, and at each tick with none."""
+    reader, writer = socket.socketpair()
+    reader.settimeout(_TICK_S)
+    writer.setblocking(False)
+    is_over = threading.Event()
+
+    def run() -> None:
+        while not is_over.is_set():
+            numbers = b""
+            with suppress(OSError):
+                numbers = reader.recv(64).replace(b"\0", b"")
+                if numbers and previous != -1:  # an event loop's
+                    os.write(previous, numbers)
+            listen(numbers)
+
+    _keep_children_apart()
+    previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    _wakeup_fds.append(writer.fileno())
+    thread = threading.Thread(target=run, name="hf_ddp_ext-signals", daemon=True)
+    with reader, writer:
+        try:
+            thread.start()
+            yield
+        finally:
+            if _wakeup_fds:  # a forked child has given it up
+                if (current := signal.set_wakeup_fd(previous)) != _wakeup_fds.pop():
+                    signal.set_wakeup_fd(current)
+                is_over.set()
+                writer.send(b"\0")
+                thread.join()
+
+
+@functools.cache
+def _keep_children_apart() -> None:
+    """A forked child inherits the wake-up socket, so a SIGTERM for the child would count as one for its rank."""
+    if sys.platform == "win32":
+        return
+    forking = threading.local()
+
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if _wakeup_fds else [])
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def in_child() -> None:
+        if _wakeup_fds:
+            signal.set_wakeup_fd(-1)
+            _wakeup_fds.clear()
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
 
 
 @contextmanager
@@ -65,12 +148,12 @@ def interruptible(handler: Callable[[], None]) -> Iterator[None]:
         signal.signal(_INTERRUPT_SIGNAL, lambda number, frame: None)
 
 
-def interrupt(thread_id: int) -> None:
-    """Interrupt a thread. Without a signal for it, it gets a TimeoutError when it next runs Python code."""
+def interrupt(thread_id: int, error: type[BaseException]) -> None:
+    """Interrupt a thread. Without a signal for it, it gets `error` when it next runs Python code."""
     if _INTERRUPT_SIGNAL and thread_id == threading.main_thread().ident:
         signal.pthread_kill(thread_id, _INTERRUPT_SIGNAL)
     else:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(TimeoutError))
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(error))
 
 
 def hide_traceback(error: BaseException) -> None:

@@ -23,6 +23,8 @@ class Status:
     """How many of our collective operations it has begun in `group`."""
     op: str | None = None
     """The one it is waiting in."""
+    collective: str | None = None
+    """What kind of collective `op` is, such as "a barrier". It is None for a wait that is no collective."""
     foreign: str | None = None
     """A torch.distributed function, called by other code, that it is waiting in."""
     last_op: int = 0

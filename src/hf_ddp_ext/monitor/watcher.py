@@ -48,6 +48,10 @@ class Watcher:
         self.failure: tuple[str, Report] | None = None
         """The first failure in the group of that name."""
         self.preemptions = 0
+        self.asks_for_time = False
+        """Set after SIGTERM, while this rank may yet get to a checkpoint."""
+        self._time_asked = (0, 0.0)
+        self._stall: tuple[Report, int] | None = None
         self.on_cancel: Callable[[str, Report], None] | None = None
         self.socket_error: str | None = None
         """Set while the training thread looks for the cause of a communication error."""
@@ -77,6 +81,17 @@ class Watcher:
     @property
     def working_store(self) -> Store | None:
         return None if self._store_error else self._store
+
+    @property
+    def seconds_since_time_was_asked(self) -> float:
+        """How long ago any rank last had `asks_for_time` set, as far as this one has heard."""
+        return self._position.clock - self._time_asked[1]
+
+    @property
+    def stall_report(self) -> Report | None:
+        """Why this rank waits, if it is the one of its group that has looked into that."""
+        stall = self._stall
+        return stall[0] if stall and stall[1] == self._position.moves else None
 
     def take_stock(self) -> None:
         """When all ranks have met: learn what a report would need if the store were to go the next moment."""
@@ -117,6 +132,8 @@ class Watcher:
         store.set(f"status/{self._rank}", asdict(replace(self._position.status(), beat=self._beats)) | self._memory)
         if known := store.peek("status/0"):
             self._store_host = Status(**known)
+        if self.preemptions and (count := store.add("time asked", self.asks_for_time)) != self._time_asked[0]:
+            self._time_asked = (count, self._position.clock)
 
     def _listen(self, store: Store) -> None:
         """One counter says whether there is any news, so a quiet job costs one small request a tick."""
@@ -199,6 +216,7 @@ class Watcher:
         stall = diagnosis.stall(me, others, patient=bool(wait and wait.patient))
         if stall is None:
             return
+        self._stall = (stall.report, self._position.moves)
         if failure:
             stall.report.details.insert(0, f"First cause: {failure.cause}")
         if self.socket_error or (stall.can_end_job and 0 < self.hang_timeout <= stall.seconds):

@@ -80,7 +80,8 @@ class ActiveTrial:
         try:
             self.job.group.connect("the start of a trial")
             self.job.position.mark("the objective")
-            result = objective(self)
+            with self.job.objective():
+                result = objective(self)
         except PrunedTogether:
             return Outcome("paused" if self.has_paused else "pruned")
         except Preempted:
@@ -100,6 +101,8 @@ class ActiveTrial:
         self.job.group.recover()
         if report.verdict == "raise":
             self.error = error
+        if report.verdict == "preempted":
+            return Outcome("preempted")
         if report.verdict == "pruned":
             return Outcome("paused" if self.has_paused else "pruned")
         return Outcome("failed", report=report)

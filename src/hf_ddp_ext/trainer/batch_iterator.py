@@ -203,6 +203,12 @@ class BatchIterator:
             state.length, state.epoch_is_over = self._length, self.epoch_is_over
             self.data.describe(state)
 
+    def can_go_on_from(self, saved: ResumeState | None) -> bool:
+        """Collective: tell whether the rest of the saved epoch can be read with this run's ranks and batches."""
+        if saved is None or self.data.can_deal_again():
+            return True
+        return not self._job.group.any("the place to resume from", [saved.layout != self.data.layout])[0]
+
     def resume(self, saved: ResumeState | None, step: int, skip_data: bool, restore: Callable[[bool], None]) -> None:
         """Go on from a checkpoint.
 
@@ -229,7 +235,7 @@ class BatchIterator:
             self._dealt_again = not (in_place and state.length_group in (None, data.length_group))
             if self._dealt_again and (rows := data.rows_in_epoch()) is not None:
                 self._epoch_steps = state.steps_done + max(0, math.ceil((rows - state.rows_done) / layout.global_batch))
-        elif self._job.group.any("the place to resume from", [state.layout != layout])[0]:
+        elif not self.can_go_on_from(state):
             raise ValueError(
                 f"The checkpoint was saved in the middle of an epoch with {state.layout}, and this run has {layout}. "
                 "The ranks do not take their rows from one common order (the data is presharded, or has its own "

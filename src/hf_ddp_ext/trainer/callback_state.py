@@ -1,7 +1,11 @@
 """Callbacks that export their state, such as early stopping: their counters and their stops outlive a resume."""
 
+import copy
 import hashlib
 import json
+import weakref
+from collections.abc import Iterable
+from contextlib import ExitStack
 
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
@@ -21,8 +25,26 @@ def counters(trainer: Trainer) -> Counters:
 
 def restore(trainer: Trainer, saved: Counters) -> None:
     """Put the counters into the user's own objects. Callbacks of one class are matched in their order."""
+    _restore(_exportable(trainer), saved)
+
+
+def restore_at_exit(trainer: Trainer, stack: ExitStack) -> None:
+    """Put the present counters back when `stack` closes, without keeping the trainer alive until then."""
+    saved = copy.deepcopy(counters(trainer))
+    owner = weakref.ref(trainer)
+    originals = [weakref.ref(each) for each in _exportable(trainer)]
+
+    def put_back() -> None:
+        _restore(filter(None, [each() for each in originals]), saved)
+        if (alive := owner()) is not None:  # restore_callback_states_from_checkpoint replaces the objects
+            restore(alive, saved)
+
+    stack.callback(put_back)
+
+
+def _restore(callbacks: Iterable[ExportableState], saved: Counters) -> None:
     left = list(saved)
-    for callback in _exportable(trainer):
+    for callback in callbacks:
         if match := next((each for each in left if each[0] == type(callback).__name__), None):
             left.remove(match)
             for name, value in match[1].items():

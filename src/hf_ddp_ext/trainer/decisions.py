@@ -38,7 +38,7 @@ class Decisions:
         self.unlogged: torch.Tensor | None = None
         """The sum of the losses since the last log. A resumed trial starts with that of its checkpoint."""
         self._held: set[str] = set()
-        self._preempted = self._is_logging = self._carries_losses = False
+        self._preempted = self._is_logging = self._carries_losses = self._has_compared_weights = False
 
     def losses(self) -> tuple[float, int, float]:
         """Collective: return the sums from which Trainer logs its loss, and works out the final training loss."""
@@ -117,8 +117,18 @@ class Decisions:
             self._save_and_leave(lambda: original(tr_loss, *args, **kwargs))
         if self.epoch_has_ended and group.size > 1:
             # What has not been logged goes into the training loss, which Trainer takes from this rank alone.
-            losses = group.all_gather_object("the training loss", tr_loss.item())
-            tr_loss.fill_(sum(losses) / len(losses))
+            answers = group.all_gather_object(
+                "the training loss", (tr_loss.item(), trainer.control.should_training_stop)
+            )
+            tr_loss.fill_(sum(loss for loss, _ in answers) / len(answers))
+            if all(stops for _, stops in answers):  # loading the best model would hide a difference
+                self.compare_weights()
+
+    def compare_weights(self) -> None:
+        """Collective, at the end of training. Only the first call does anything."""
+        if not self._has_compared_weights:
+            self._has_compared_weights = True
+            self._strategy.compare_weights()
 
     def log(self, original: Callable[..., None], logs: Metrics, *args: object, **kwargs: object) -> None:
         """Only Trainer's own call is known to happen on all ranks. Users also call `log` on one."""

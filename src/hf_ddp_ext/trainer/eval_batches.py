@@ -113,6 +113,9 @@ class EvalBatches:
         is_dropped = args.dataloader_drop_last and batch.rows < args.eval_batch_size
         return bool(is_dropped) and self.order is None and not models.has_stock_loss(self._trainer)
 
+    def end_workers(self) -> None:
+        self._workers.end(self.reader)
+
     def length(self) -> int | None:
         return self.reader.length()
 

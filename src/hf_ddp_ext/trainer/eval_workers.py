@@ -8,7 +8,7 @@ import weakref
 from transformers import Trainer
 
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.trainer import notes
+from hf_ddp_ext.trainer import loader_workers, notes
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.loaders import Loader
@@ -49,6 +49,10 @@ class EvalWorkers:
                 reader.start_workers()
         listed[:] = batches
         return reader
+
+    def end(self, reader: Reader) -> None:
+        """End the workers that the next evaluation will not use."""
+        loader_workers.end(reader, is_read_again=reader.is_persistent and self._loader in _kept)
 
     def note(self, reader: Reader) -> None:
         """Keep the state after a whole pass, for the next checkpoint."""

@@ -96,6 +96,7 @@ class Evaluation:
     def run(self, loop: Callable[["Evaluation"], EvalLoopOutput], prefix: str) -> EvalLoopOutput:
         trainer = self._trainer
         with Patcher() as patcher:
+            patcher.callback(self._batches.end_workers)
             patches.apply(patches.Scope.EVALUATION, self, self._strategy, patcher)
             patcher.set(trainer.args, "include_for_metrics", [])
             patcher.set(trainer.args, "average_tokens_across_devices", False)

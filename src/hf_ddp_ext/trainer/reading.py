@@ -1,8 +1,9 @@
 """Reading one rank's batches from a loader, and learning on the way what the collated batch no longer shows."""
 
 import copy
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -135,10 +136,14 @@ class Reader:
         self._own = loader
         self._order: _Order | None = None
         self._persistent: DataLoader[object] | None = None
+        self._iterators: weakref.WeakSet[Iterator[object]] = weakref.WeakSet()
+        self._pass: Generator[Collated, None, None] | None = None
+        """The latest. Holding it keeps an exception from leaving its workers to torch before `close` is called."""
         self.worker_states: dict[int, RandomState] = {}
         """Each persistent worker's random state after the last batch that has been read from it."""
         if copied := loaders.private_copy(loader):
             self._own, inner = copied
+            self._iterators = inner.iterators
             is_batched = inner.batch_sampler is not None
             inner.collate_fn = _CountingCollator(inner.collate_fn, is_batched, keeps_examples, inner.persistent_workers)
             self.workers, self._persistent = inner.num_workers, inner if inner.persistent_workers else None
@@ -190,7 +195,21 @@ class Reader:
             return iter(())
         if self._order is not None:
             self._order.skip = skip
-        return _prefetched(map(self._receive, self._own), self._prefetch * self.batches_per_turn)
+        self._pass = _prefetched(map(self._receive, self._own), self._prefetch * self.batches_per_turn)
+        return self._pass
+
+    @property
+    def worker_holder(self) -> DataLoader[object] | None:
+        """The loader in which persistent workers stay between two passes, if there are any."""
+        return loaders.with_persistent_workers(self._own)
+
+    def close(self) -> None:
+        """End a pass that was left half read, and its workers. Persistent workers stay."""
+        if not self.is_persistent:
+            for iterator in list(self._iterators):
+                loaders.stop_workers(iterator)
+        if self._pass is not None:  # this lets go of the iterator of a loader that is read just as it is
+            self._pass.close()
 
     def _receive(self, batch: object) -> Collated:
         if not isinstance(batch, Collated):
@@ -208,7 +227,7 @@ class Reader:
         return [batches.MicroBatch(**each) for each in dealt if each] if group.rank else read[:: group.size]
 
 
-def _prefetched(read: Iterator[Collated], count: int) -> Iterator[Collated]:
+def _prefetched(read: Iterator[Collated], count: int) -> Generator[Collated, None, None]:
     """Stay `count` batches ahead, as accelerate does. That decides which random numbers the data gets."""
     ready = deque(islice(read, count))
     for batch in read:

@@ -70,13 +70,20 @@ class Rungs:
         delay = (args.eval_delay or 0) / (interval if args.eval_strategy == "steps" else 1)
         first = max(1, math.ceil(delay)) * interval
         self._evaluations = range(int(first), state.max_steps, int(interval)) if interval else range(0)
-        self._may_skip &= _nothing_needs_evaluations(trainer)
+        # Ranks may have different callbacks and hooks, but must place the rungs and evaluate alike.
+        own = [
+            not _nothing_needs_evaluations(trainer),
+            bool(_callbacks_that_may_add_metrics(trainer)),
+            not by_length.is_known_to_be_safe(strategy),
+        ]
+        needs_evaluations, self._has_adders, needs_whole_batches = strategy.group.any("the places of the rungs", own)
+        self._may_skip &= not needs_evaluations
         # Moving a rung to an evaluation saves nothing if that one could be skipped.
         anchors, warmup = range(0) if self._may_skip else self._evaluations, args.get_warmup_steps(state.max_steps)
         # A callback may add the metric that is scored, and would not be called for an evaluation of ours.
-        self._steps = place_rungs(state.max_steps, warmup, anchors, bool(_callbacks_that_may_add_metrics(trainer)))
+        self._steps = place_rungs(state.max_steps, warmup, anchors, self._has_adders)
         self._first_step, self._training_seconds, self._clock = state.global_step, 0.0, time.monotonic()
-        self.may_cut_batches = by_length.is_known_to_be_safe(strategy)
+        self.may_cut_batches = not needs_whole_batches
         # An evaluation draws a random number, so leaving one out changes the dropout masks, as cutting batches does.
         self._may_skip &= self.may_cut_batches
 
@@ -100,9 +107,10 @@ class Rungs:
         trainer, losses, self._losses = self._trainer, self._losses, []
         self._training_seconds += time.monotonic() - self._clock
         is_bad = bool(losses) and not bool(torch.stack(losses).isfinite().all())
-        if self._active.job.group.any("the check of the loss", [is_bad])[0]:
+        is_bad, has_losses = self._active.job.group.any("the check of the loss", [is_bad, bool(losses)])
+        if is_bad:
             self._bad_steps += 1
-        elif losses:
+        elif has_losses:
             self._bad_steps = 0
         if self._bad_steps >= (_FP16_PATIENCE if trainer.args.fp16 else 1):
             if self._active.is_leader:
@@ -140,11 +148,10 @@ class Rungs:
             if not models.evaluation_runs_user_code(trainer):
                 patcher.wrap(trainer, "prediction_step", self._predict)
             metrics = trainer.evaluate(ignore_keys=self._ignore_keys)
-        adders = _callbacks_that_may_add_metrics(trainer)
-        score = self._score_once(metrics, *[KeyError] * bool(adders))
-        if score is None and adders:
+        score = self._score_once(metrics, *[KeyError] * self._has_adders)
+        if score is None and self._has_adders:
             with Patcher() as patcher, RandomState.preserved(trainer.args.device):
-                patcher.set(trainer.callback_handler, "callbacks", adders)
+                patcher.set(trainer.callback_handler, "callbacks", _callbacks_that_may_add_metrics(trainer))
                 trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
             score = self._score_once(metrics)
         if score is not None:

@@ -1,6 +1,7 @@
 """One rank's training data: whatever loader Trainer or the user made, read epoch by epoch, and resumed."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -10,7 +11,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from hf_ddp_ext.log import logger, say_once
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.trainer import models, reading
+from hf_ddp_ext.trainer import loader_workers, models, reading
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.loaders import Loader, Sharing
@@ -33,9 +34,13 @@ def is_ray_shard(dataset: object) -> bool:
 
 
 class TrainData:
-    """Reads this rank's batches. `merge` is the number of ranks of a larger job whose batches it takes in turn."""
+    """Reads this rank's batches. `merge` is the number of ranks of a larger job whose batches it takes in turn.
 
-    def __init__(self, trainer: Trainer, job: Job, prepared: Loader, merge: int | None) -> None:
+    The loader's workers end when `lifetime` closes.
+    """
+
+    def __init__(self, trainer: Trainer, job: Job, prepared: Loader, merge: int | None, lifetime: ExitStack) -> None:
+        self._lifetime = lifetime
         self._trainer, self._job, self.prepared, self._merge = trainer, job, prepared, merge
         group, args = job.group, trainer.args
         self._presharded = is_presharded(trainer)
@@ -50,6 +55,7 @@ class TrainData:
             # Ranks may be seeded differently on purpose, but must cut one and the same order into parts.
             self._sampler.initial_seed = group.broadcast_object("the order of the data", self._sampler.initial_seed)
         self.reader = self._reader_for(prepared)
+        lifetime.callback(loader_workers.end, self.reader)
         self.length, self.moves_to_device = self.reader.length(), loaders.is_prepared(prepared)
         self.is_exact = prepared == [] or (loaders.length_is_exact(self.reader.loader) and not self.reader.dispatched)
         size = loaders.batch_size_of(prepared, group.size) or internals.train_batch_size(trainer)
@@ -90,6 +96,8 @@ class TrainData:
         keeps_earlier = self.reader.is_persistent
         self._opened_with = [*self._opened_with * keeps_earlier, RandomState.capture(self._generators)]
         self._reads, self._drawn_by = 0, self.length_group
+        if reader is not None:
+            self._lifetime.callback(loader_workers.end, reader)
         source = reader or self.reader
         source.set_epoch(epoch)
         self._batches = source.open(skip)

@@ -12,9 +12,11 @@ from transformers.trainer_utils import TrainOutput, has_length
 
 from hf_ddp_ext.log import logger, say_once
 from hf_ddp_ext.monitor.job import Job
+from hf_ddp_ext.monitor.patience import SAVING
 from hf_ddp_ext.monitor.report import RankFailure
 from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search import active_trial
 from hf_ddp_ext.search.active_trial import SearchRefused
 from hf_ddp_ext.trainer import (
     best_model,
@@ -69,6 +71,8 @@ class Training:
                 checkpoints.choose(self.job.group, trainer.args.output_dir) if resume is True else str(resume)
             )
             internals.allow_resuming_on_cpu()
+        if active := active_trial.current():  # or a trial would depend on which ones its ranks have run before
+            callback_state.restore_at_exit(trainer, active.cleanup)
         position.step = None
         position.mark("building the model")
         with Patcher() as patcher:
@@ -164,14 +168,22 @@ class TrainingLoop:
             prepared = [] if is_empty and not models.overrides(trainer, "get_train_dataloader") else original()
         is_split = loaders.sharing(prepared) is not loaders.Sharing.OWN and not is_presharded(trainer)
         settings.compare(strategy, job, is_split, self._resumed_step)
-        self._batches = batches = BatchIterator(trainer, job, TrainData(trainer, job, prepared, merging.turns))
+        data = TrainData(trainer, job, prepared, merging.turns, self._patcher)
+        self._batches = batches = BatchIterator(trainer, job, data)
         self._step = Step(strategy, job, batches, merging.merged_from)
-        self._skips_data = not trainer.args.ignore_data_skip
+        self._may_begin_anew = trainer.args.ignore_data_skip
+        self._skips_data = not self._may_begin_anew
+        if self._may_begin_anew and self._continues_a_trial():  # the option is about a resume that the user asks for
+            self._skips_data = batches.can_go_on_from(self._saved)
         if self._resumed_step is not None:
             batches.resume(self._saved, self._resumed_step, self._skips_data, self._restore)
         self._until_begin.set(trainer.args, "ignore_data_skip", True)  # the iterator skips it, where stock would
         patches.apply(Scope.STEPS, self, strategy, self._patcher)
         return batches.view
+
+    def _continues_a_trial(self) -> bool:
+        active = active_trial.current()
+        return active is not None and self._training.checkpoint in trial_trainers.of(active).resumed
 
     def prepare_model(
         self, original: Callable[..., nn.Module], model: nn.Module, *args: object, **kw: object
@@ -204,6 +216,8 @@ class TrainingLoop:
         self._epochs = plan.epochs
         notes.of(self._trainer).steps_per_epoch = plan.steps_per_epoch if self._trainer.args.max_steps <= 0 else None
         total = batches.total_steps(step) if step is not None and self._skips_data else plan.max_steps
+        if batches.is_exact and self._may_begin_anew:  # an epoch that began anew has added no steps
+            total = min(total, plan.max_steps)
         has_stopped = self._saved is not None and "should_training_stop" in self._saved.pending
         self._is_finished = step is not None and (step >= total or has_stopped)
         is_counted = self._trainer.args.max_steps <= 0 or (batches.is_exact and step is None)
@@ -326,14 +340,16 @@ class TrainingLoop:
             self._decisions.epoch_has_ended = True
             if batches and args.max_steps <= 0 and batches.epoch + 1 >= args.num_train_epochs:
                 self._trainer.control.should_training_stop = True
-        elif event == "on_train_end" and args.load_best_model_at_end:
-            best_model.share(self._strategy, self._loaded_best)
+        elif event == "on_train_end":
+            self._decisions.compare_weights()
+            if args.load_best_model_at_end:
+                best_model.share(self._strategy, self._loaded_best)
 
     # Checkpoints.
 
     def save_checkpoint(self, original: Callable[..., None], model: nn.Module, trial: object, **kwargs: object) -> None:
         trainer = self._trainer
-        self._job.position.mark("saving a checkpoint")
+        self._job.position.mark(SAVING)
         if self._strategy.manages_batches:
             saved = ResumeState()
             if self._batches:
@@ -365,13 +381,13 @@ class TrainingLoop:
         if checkpoint is None:
             return None
         own = ResumeState.load(Path(checkpoint), group.rank)
+        if own and own.limits not in (None, callback_state.limits(self._trainer)):
+            own.pending = [flag for flag in own.pending if flag != "should_training_stop"]
         saved = group.broadcast_object("the place to resume from", own)
         if saved and own:
             saved.random, saved.before_last_read = own.random, own.before_last_read
             saved.earlier_epochs, saved.callbacks, saved.layout = own.earlier_epochs, own.callbacks, own.layout
             saved.eval_loaders = own.eval_loaders
-        if saved and saved.limits not in (None, callback_state.limits(self._trainer)):
-            saved.pending = [flag for flag in saved.pending if flag != "should_training_stop"]
         return saved
 
     def _restore(self, epoch_is_over: bool) -> None:
@@ -380,6 +396,8 @@ class TrainingLoop:
         has_acted = False
         if not self._is_restored and checkpoint:
             self._is_restored = has_acted = True
+            if saved and saved.layout and saved.layout.ranks != self._job.group.size:
+                internals.load_first_ranks_random_state(checkpoint, saved.layout.ranks)  # it draws the later epochs
             self._load_random_state(checkpoint)
             self._act_on(saved.pending if saved else [])
         if epoch_is_over and saved and not saved.epoch_has_ended:

@@ -42,6 +42,8 @@ class TrialTrainers:
     """The trial is one of `hyperparameter_search`, which arranges all this itself."""
     scheduled: str | None = None
     """The folder of the one training that the scheduler judges."""
+    resumed: set[str] = field(default_factory=set)
+    """The checkpoints from which the trial goes on after a pause or an interruption."""
     rungs: Rungs | None = None
     """They are left here in on_train_begin, for the training loop to take."""
 
@@ -169,6 +171,8 @@ def earlier_checkpoint(active: ActiveTrial, folders: list[str]) -> str | None:
     leg = active.order.leg
     paused = [str(active.paused_folder(folder, leg.kept)) for folder in folders] if leg and leg.kept is not None else []
     checkpoint, _ = checkpoints.latest(active.job.group, folders + paused, is_usable)
+    if checkpoint:
+        of(active).resumed.add(checkpoint)
     if checkpoint and active.is_leader and not (leg and leg.rung):
         logger.info(f"Trial {active.trial.number} goes on from {checkpoint}.")
     return checkpoint

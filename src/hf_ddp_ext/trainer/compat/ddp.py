@@ -38,11 +38,15 @@ class Reducer:
         methods |= {"prepare_for_backward": self.requests.append, "_rebuild_buckets": bool}
         self._recorder = SimpleNamespace(**methods)
 
-    @classmethod
-    def of(cls, model: nn.Module) -> "Reducer | None":
+    @staticmethod
+    def wrapper_of(model: nn.Module) -> DistributedDataParallel | None:
         """Regional compilation makes a copy of the wrapper, and it is the copy that runs."""
         candidates = (model, getattr(model, "_orig_mod", None))
-        wrapper = next((each for each in candidates if isinstance(each, DistributedDataParallel)), None)
+        return next((each for each in candidates if isinstance(each, DistributedDataParallel)), None)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Reducer | None":
+        wrapper = cls.wrapper_of(model)
         return None if wrapper is None else cls(wrapper)
 
     def silence_forward(self, patcher: Patcher) -> None:

@@ -1,11 +1,13 @@
 """Seeing through the loaders that accelerate prepares, and building them again without their padding."""
 
-import copy
+import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice, zip_longest
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -13,12 +15,15 @@ from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, Data
 from accelerate.state import GradientState
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from hf_ddp_ext.patching import Patcher
+
 # Trainer takes anything iterable for a loader, a data set or a sampler, and looks for attributes as it goes.
 Loader = Any
 _OPTIONS = (
     *("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "in_order"),
 )
+WORKERS_PATIENCE_S = 5.0
 _GIVEN = "hf_ddp_ext_dataset"
 _TRUSTED_SAMPLERS = ("hf_ddp_ext.", "torch.", "accelerate.", "transformers.")
 
@@ -123,13 +128,55 @@ def whole(loader: Loader, ranks: int, keep_last: bool = False) -> DataLoader[obj
     return rebuild(loader, batch_sampler=sampler)
 
 
-def private_copy(loader: Loader) -> tuple[Loader, DataLoader[object]] | None:
+class PrivateLoader(DataLoader[object]):
+    """A copy of a loader that knows its iterators, which accelerate keeps where nobody could stop their workers."""
+
+    iterators: "weakref.WeakSet[Iterator[object]]"
+
+    def _get_iterator(self) -> Any:
+        iterator = super()._get_iterator()
+        self.iterators.add(iterator)
+        return iterator
+
+
+def stop_workers(iterator: Any) -> None:
+    """End the workers of a loader's iterator, if it has any. All together get the time that torch gives to each."""
+    if not hasattr(iterator, "_shutdown_workers"):
+        return
+    workers: list[BaseProcess] = getattr(iterator, "_workers", [])
+    deadline = time.monotonic() + WORKERS_PATIENCE_S
+
+    def join(original: Callable[[float], None], timeout: float | None = None) -> None:
+        original(max(0, deadline - time.monotonic()))
+
+    with Patcher() as patcher:
+        for worker in workers:
+            patcher.wrap(worker, "join", join)
+            patcher.set(worker, "terminate", worker.kill)  # they outlive SIGTERM
+        iterator._shutdown_workers()
+    for worker in workers:
+        worker.join(WORKERS_PATIENCE_S)
+
+
+def with_persistent_workers(loader: Loader) -> DataLoader[object] | None:
+    """Return the torch loader, this one or the one inside it, that holds workers between two passes."""
+    inner = getattr(loader, "base_dataloader", loader)
+    return inner if isinstance(inner, DataLoader) and inner.persistent_workers else None
+
+
+def stop_persistent_workers(loader: DataLoader[object]) -> None:
+    """The loader starts new ones if it is read again."""
+    stop_workers(loader._iterator)
+    loader._iterator = None
+
+
+def private_copy(loader: Loader) -> tuple[Loader, PrivateLoader] | None:
     """Copy a loader of a known class, so that the user's stays as it is. Also return the torch loader inside."""
     inner = vars(loader).get("base_dataloader") if type(loader) is DataLoaderShard else loader
     if type(inner) is not DataLoader:
         return None
-    own = copy.copy(inner)
-    own._iterator = None
+    own = object.__new__(PrivateLoader)
+    vars(own).update(vars(inner), _iterator=None, iterators=weakref.WeakSet())
     if inner is loader:
         return own, own
     outer = object.__new__(DataLoaderShard)

@@ -1,16 +1,19 @@
 """Reading and setting the private state of Trainer and accelerate."""
 
 import functools
+import random
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import Trainer
+from transformers.trainer import safe_globals
 from transformers.trainer_pt_utils import LabelSmoother
 
 from hf_ddp_ext.patching import Patcher
@@ -173,6 +176,18 @@ def allow_resuming_on_cpu() -> None:
 def random_state_loader(trainer: Trainer) -> Callable[[str], None]:
     loader: Callable[[str], None] = trainer._load_rng_state
     return loader
+
+
+def load_first_ranks_random_state(checkpoint: str, saved_ranks: int) -> None:
+    """Load the CPU generators of the checkpoint's rank 0. Trainer finds no file for a rank that the run lacked."""
+    path = Path(checkpoint, "rng_state_0.pth" if saved_ranks > 1 else "rng_state.pth")
+    if not path.is_file():
+        return
+    with safe_globals():
+        state = torch.load(path, weights_only=True)
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
 
 
 def load_weights(trainer: Trainer, checkpoint: str) -> None:

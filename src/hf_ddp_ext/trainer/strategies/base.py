@@ -101,6 +101,9 @@ class Strategy:
     def sync_buffers(self, states: Sequence[object], source: int) -> None:
         """Collective after a step: give all ranks the buffers of `source`."""
 
+    def compare_weights(self) -> None:
+        """Collective, at the end of training: warn if weights that should be equal on all ranks are not."""
+
     def set_up_trial(self, stock_set_up: Callable[[], None], patcher: Patcher) -> None:
         """Let Trainer build a trial's accelerator. `patcher` lasts as long as the trial."""
         stock_set_up()

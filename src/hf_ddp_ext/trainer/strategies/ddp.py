@@ -1,6 +1,7 @@
 """DistributedDataParallel: its reducer averages the gradients, and a plain all-reduce covers what it cannot."""
 
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from hf_ddp_ext.distributed import compat
-from hf_ddp_ext.log import ranks_by_value, say_once
+from hf_ddp_ext.log import name_ranks, ranks_by_value, say_once
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.buffers import Buffers
@@ -16,6 +17,8 @@ from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.ddp import Reducer
 from hf_ddp_ext.trainer.strategies.all_reduce import OP, AllReduceHook, average_gradients
 from hf_ddp_ext.trainer.strategies.base import Pass, Strategy
+
+_WORDS_IN_A_ROW = 1024
 
 
 class DDPStrategy(Strategy):
@@ -157,6 +160,41 @@ class DDPStrategy(Strategy):
             with self.group.waiting("the model's buffers"), torch.no_grad():
                 compat.broadcast_coalesced(tensors, source)
             self._buffers.mark_equal()
+
+    def compare_weights(self) -> None:
+        group = self.group
+        op = "the comparison of weights"
+        wrapper = Reducer.wrapper_of(self.trainer.model_wrapped)
+        ignored = wrapper.parameters_to_ignore if wrapper else ()
+        own = {name: _checksum(each) for name, each in self.trainer.model.named_parameters() if name not in ignored}
+        if len(set(group.all_gather_object(op, zlib.crc32(repr(own).encode())))) == 1:
+            return
+        everyone = group.all_gather_object(op, own)
+        names = dict.fromkeys(name for checksums in everyone for name in checksums)
+        name = next((name for name in names if len({checksums.get(name) for checksums in everyone}) > 1), None)
+        if name is None or group.rank:
+            return
+        others = [rank for rank, each in zip(group.members, everyone, strict=True) if each.get(name) != own.get(name)]
+        say_once(
+            f"The ranks have ended training with different weights. The first parameter that differs is {name}, "
+            f"between rank {group.members[0]} and {name_ranks(others)}. DDP keeps only the gradients equal, so code "
+            "that changes weights or gradients, such as a callback, must make the same change on every rank."
+        )
+
+
+def _checksum(parameter: nn.Parameter) -> int:
+    """Return a checksum of the bytes. They are summed by rows and by columns first, so that few leave the device."""
+    tensor = parameter.data
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_meta or not tensor.numel():
+        return 0  # a sharded or quantized subclass has no plain bytes
+    data = tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    parts = []
+    if whole := len(data) - len(data) % (8 * _WORDS_IN_A_ROW):
+        rows = data[:whole].view(torch.int64).view(-1, _WORDS_IN_A_ROW)
+        parts = [rows.sum(axis).view(torch.uint8) for axis in (0, 1)]
+    return zlib.crc32(torch.cat([*parts, data[whole:]]).cpu().numpy().data)
 
 
 def _ignore_hook(state: object, hook: object) -> None:
