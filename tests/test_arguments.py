@@ -1,9 +1,11 @@
 import copy
 import dataclasses
 import os
+import pickle
 import subprocess
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -185,3 +187,29 @@ except ImportError as error:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert "hf_ddp_ext[ray]" in done.stdout, done.stderr
+
+
+def test_a_subclass_keeps_its_methods_in_a_pickle_but_not_in_training_args_bin(ranks):
+    source = "from hf_ddp_ext import DDPTrainingArguments\nclass Own(DDPTrainingArguments):\n    def twice(self): ...\n"
+    (ranks.folder / "own_arguments.py").write_text(source)
+
+    def body(rank):
+        sys.path.insert(0, os.getcwd())
+        from own_arguments import Own
+
+        args = toys.arguments(Own)
+        torch.save(args, "args.bin")
+        return type(pickle.loads(pickle.dumps(args))) is Own, type(torch.load("args.bin", weights_only=False))
+
+    assert ranks.run(body, 1) == [(True, transformers.TrainingArguments)]
+
+
+def test_a_model_that_the_caller_deletes_is_freed(ranks):
+    def body(rank):
+        teacher = toys.Regressor()
+        reference = weakref.ref(teacher)
+        trainer().train()
+        del teacher
+        return reference() is None
+
+    assert ranks.agreed(body)

@@ -152,15 +152,18 @@ def test_a_searched_field_that_changes_nothing_is_refused(ranks, use, outcome):
 
         def space(trial):
             values = {"beta": trial.suggest_float("beta", 2, 3)}
-            if use == "hp_space":
-                trainer.beta = values["beta"]
             return values | (fixed(kind="plain")(trial) if use == "sometimes" else {})
+
+        def applying(trial):
+            values = space(trial)
+            trainer.beta = values["beta"]
+            return values
 
         cls = Capturing if use in ("constructor", "hp_space") else Theirs
         data = {"train_dataset": points(16), "eval_dataset": points(4), "callbacks": [DDPCallback()]}
         trainer = cls(model_init=lambda: Regressor(), args=toys.arguments(Config, **KEEPING_BEST), **data)
         try:
-            trainer.hyperparameter_search(space, n_trials=2, catch=ValueError)
+            trainer.hyperparameter_search(applying if use == "hp_space" else space, n_trials=2, catch=ValueError)
         except ValueError as error:
             assert "'beta'" in str(error) and "hf_ddp_ext.optimize" in str(error) and states(trainer) == ["FAIL"]
             return "refused"

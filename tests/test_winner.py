@@ -90,17 +90,17 @@ def test_searched_generation_settings_count_until_the_user_sets_one(ranks):
             return model
 
         options = {"compute_metrics": lambda outputs: widths.append(outputs.predictions.shape[1]) or {}}
-        settings = {"predict_with_generate": True, "generation_max_length": 5, "max_steps": 2, "options": options}
+        settings = {"predict_with_generate": True, "generation_max_length": 25, "max_steps": 2, "options": options}
         trainer = searcher(model_init, cls=transformers.Seq2SeqTrainer, train=rows, evaluation=rows, **settings)
-        trainer.hyperparameter_search(lambda trial: {"generation_max_length": 9}, n_trials=1)
+        trainer.hyperparameter_search(lambda trial: {"generation_max_length": 29}, n_trials=1)
         trainer.evaluate()
         trainer.predict(rows)
-        assert trainer.args.generation_max_length == 5
-        trainer.args.generation_max_length = 7
+        assert trainer.args.generation_max_length == 25
+        trainer.args.generation_max_length = 27
         trainer.evaluate()
         return widths
 
-    assert ranks.agreed(body) == [9, 9, 9, 7]
+    assert ranks.agreed(body) == [29, 29, 29, 27]
 
 
 @pytest.mark.parametrize("settings", [{}, KEEPING_BEST], ids=["own copy", "checkpoint"])

@@ -36,8 +36,9 @@ class Inputs:
     """By what a message calls them, such as "the training data"."""
     number: int | None = None
     """The trial's, or None if it holds for all trials."""
-    arguments: list[str] = field(default_factory=list)
-    """The trial's values that went into training arguments, and so did not choose the data or the model."""
+    arguments: dict[str, list[str]] = field(default_factory=dict)
+    """The training arguments that equal each of the trial's values. A value that an argument follows from trial to
+    trial has gone into it, and so has not chosen the data or the model."""
     shard_of: list[int] | None = None
     """The ranks of a parallel trial that says its data is presharded."""
     job: str = ""
@@ -103,7 +104,9 @@ class Changes:
         trials = self._study.get_trials(deepcopy=False)
         first, second = trials[one.number], trials[other.number]
         distributions = first.distributions | second.distributions
-        names = set(distributions) - (set(one.arguments) & set(other.arguments))
+        names = {
+            name for name in distributions if set(one.arguments.get(name, ())).isdisjoint(other.arguments.get(name, ()))
+        }
         if only_numbers:
             names = {name for name in names if not isinstance(distributions[name], CategoricalDistribution)}
         return {name for name in names if as_stored(first.params.get(name)) != as_stored(second.params.get(name))}

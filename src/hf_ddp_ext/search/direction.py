@@ -70,17 +70,17 @@ class Direction:
     def hear(self, goal: Goal) -> None:
         if not goal.is_score:
             self._watched = goal
+            self._compare()
             if self._score is None and (goal.higher_is_better is not None or goal.conflict):
                 self._follow(goal)
         elif goal.is_sure and not self._is_settled:
             if self._watched and goal.higher_is_better is None and not goal.conflict:
                 goal = replace(goal, higher_is_better=self._watched.higher_is_better)
-            self._follow(goal)
             self._score, self._is_settled = goal, True
+            self._compare()
+            self._follow(goal)
             note_on_study(self._study, score=asdict(goal))
             self._announce(goal)
-        if self._score and self._watched:
-            self._compare(self._score, self._watched)
 
     def _follow(self, goal: Goal) -> None:
         study = self._study
@@ -111,8 +111,11 @@ class Direction:
         hint = " If higher is better, pass direction='maximize'." if is_guess else ""
         logger.info(f"The search {ways} {goal.name}.{hint}")
 
-    def _compare(self, score: Goal, watched: Goal) -> None:
-        if self.misleads_pruner or {score.higher_is_better, watched.higher_is_better} != {True, False}:
+    def _compare(self) -> None:
+        score, watched = self._score, self._watched
+        if not score or not watched or self.misleads_pruner:
+            return
+        if {score.higher_is_better, watched.higher_is_better} != {True, False}:
             return
         problem = f"PruningCallback watches {watched.name}, which goes the other way than the score, {score.name}."
         remedy = "Let it watch the metric that the objective returns."

@@ -10,6 +10,7 @@ import optuna
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import BestRun, TrainOutput, default_hp_space_optuna
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.log import nearest, say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
@@ -163,7 +164,7 @@ def _describe(trainer: Trainer, job: Job) -> dict[str, str]:
     ]
     for name in (*settings.DECIDE_SCORES, *added):
         if isinstance(value := getattr(args, name, None), str | int | float | None):
-            found[name] = settings.show(value)
+            found[name] = masking.mask_value(name, settings.show(value))
     return found
 
 
@@ -201,7 +202,8 @@ def train(
     ):
         raise ValueError(
             f"train(trial=...) gives an Optuna trial only to model_init, so its {ignored} would not be applied. To "
-            "train with its values, pass trial=BestRun(str(trial.number), trial.value, trial.params), or set them in args."
+            "train with its values, pass trial=BestRun(str(trial.number), trial.value, trial.params), or set them in "
+            "args."
         )
     if winner.is_held(trainer):
         with calls.call(trainer, "train()") as job:

@@ -40,9 +40,11 @@ class TrialChecks:
             return
         parts = fingerprint.of_trainer(trainer, group)
         if active.is_leader:
-            arguments = [getattr(trainer.args, name, None) for name in _ONLY_FOR_TRAINING]
-            names = [name for name, value in active.trial.drawn().items() if value in arguments]
-            self._inputs = Inputs(parts, active.trial.number, names, group.members if is_shard else None)
+            arguments = {
+                name: [each for each in _ONLY_FOR_TRAINING if getattr(trainer.args, each, None) == value]
+                for name, value in active.trial.drawn().items()
+            }
+            self._inputs = Inputs(parts, active.trial.number, arguments, group.members if is_shard else None)
             active.trial.tell(self._inputs)
 
     def evaluates(self, trainer: Trainer, data: Loader) -> None:
