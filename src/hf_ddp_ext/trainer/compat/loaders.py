@@ -1,5 +1,6 @@
 """Seeing through the loaders that accelerate prepares, and building them again without their padding."""
 
+import copy
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
