@@ -10,8 +10,7 @@ parallel   this package, ranks_per_trial=1
 scheduled  this package, ranks_per_trial=1 and scheduler="halving"
 ray        Trainer's Ray Tune backend with ASHA, two trials at a time (needs root, for a network namespace)
 
-scheduled-without-cutting, -trimming, -skipping, -lookups, -allocator and -widening each leave out one part, to show
-what it gains.
+scheduled-without-cutting, -skipping and -widening each leave out one part, to show what it gains.
 """
 
 import argparse
@@ -22,7 +21,6 @@ import shlex
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -33,7 +31,7 @@ import shared
 from hf_ddp_ext.search.storage import journal
 
 MODES = ["stock", "workers", "halving", "ddp", "parallel", "scheduled", "ray"]
-PARTS = ["cutting", "trimming", "skipping", "lookups", "allocator", "widening"]
+PARTS = ["cutting", "skipping", "widening"]
 UNRELATED = ("workers", "halving")
 STEPS, EVALUATE_EVERY = 24, 4
 _draw = random.Random(0)
@@ -47,16 +45,12 @@ class Run(NamedTuple):
 
 
 def leave_out(part: str) -> None:
-    from hf_ddp_ext.environments import allocator
     from hf_ddp_ext.search import halving
-    from hf_ddp_ext.trainer import by_length, first_token, hub_files, rungs
+    from hf_ddp_ext.trainer import by_length, rungs
 
     owner, name, stand_in = {
         "cutting": (by_length, "cut", lambda trainer, batch, meter: [batch]),
-        "trimming": (first_token, "AFTER_ATTENTION", {}),
         "skipping": (rungs, "_nothing_needs_evaluations", lambda trainer: False),
-        "lookups": (hub_files, "remember_lookups", lambda patcher: None),
-        "allocator": (allocator, "keeping_freed_memory", nullcontext),
         "widening": (halving, "_groups_for", lambda trials, groups: 1),
     }[part]
     mock.patch.object(owner, name, stand_in).start()

@@ -4,11 +4,10 @@ import optuna
 import pytest
 import torch
 import transformers
-from torch.utils.flop_counter import FlopCounterMode
 
 import toys
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import by_length, first_token, models
+from hf_ddp_ext.trainer import by_length, models
 from toys import close_to, rate_space, searcher, weights
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}
@@ -78,37 +77,10 @@ def test_a_scheduled_trial_trains_the_same_weights_on_fewer_tokens(ranks, build,
         assert fewer < tokens
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_last_layer_on_the_first_token_gives_the_same_gradient_with_less_arithmetic(ranks, checkpointing):
-    def run(model, context):
-        model.zero_grad()
-        with context, FlopCounterMode(display=False) as counter:
-            output = model(**toys.collate(toys.sentences(9, labels="class")))
-            output.loss.backward()
-        numbers = [output.logits, *(each.grad for each in model.parameters())]
-        return torch.cat([each.flatten() for each in numbers]).tolist(), counter.get_total_flops()
-
+def test_a_replaced_forward_counts_as_the_users_code(ranks):
     def body(rank):
-        results = {}
-        for kind in first_token.AFTER_ATTENTION:
-            model = tiny("ForSequenceClassification", kind, num_hidden_layers=2, **NO_DROPOUT)
-            if checkpointing and model.supports_gradient_checkpointing:
-                model.gradient_checkpointing_enable({"use_reentrant": True})
-                model.train()
-            results[kind] = run(model, first_token.alone_in_last_layer(toys.trainer(model))), run(model, Patcher())
-        return results
-
-    for kind, ((got, fewer), (expected, flops)) in ranks.run(body, 1)[0].items():
-        assert got == close_to(expected), kind
-        assert fewer < flops, kind
-
-
-def test_hidden_states_keep_all_tokens_and_a_replaced_forward_counts_as_the_users_code(ranks):
-    def body(rank):
-        model = tiny("ForSequenceClassification", "bert", output_hidden_states=True)
-        trainer, batch = toys.trainer(model), toys.collate(toys.sentences(9, labels="class"))
-        with first_token.alone_in_last_layer(trainer):
-            assert model(**batch).hidden_states[-1].shape[:2] == batch["input_ids"].shape
+        model = tiny("ForSequenceClassification", "bert")
+        trainer = toys.trainer(model)
         before = models.training_runs_user_code(trainer)
         model.bert.pooler.forward = lambda states: states.mean(1)
         return before, models.training_runs_user_code(trainer)

@@ -1,13 +1,11 @@
-"""What earlier releases stored, and the names that they had, still work."""
+"""What earlier releases stored still opens and resumes."""
 
 import json
-import pickle
 import tarfile
 from pathlib import Path
 
 import pytest
 
-import hf_ddp_ext
 from hf_ddp_ext.search import recovery
 from stored import make
 from toys import close_to
@@ -52,11 +50,3 @@ def test_studies_of_optimize_go_on_from_their_checkpoints_and_paused_states(rank
         assert dict(scores) == close_to(dict(expected[name]))
     assert results["optimized"][1][0] == (make.RATES[1], 5)
     assert [rate for rate, step in results["scheduled"][1] if step == 1] == [make.RATES[-1]]
-
-
-def test_earlier_import_paths():
-    from hf_ddp_ext.cluster.placement import SetupError
-    from hf_ddp_ext.watch.concat import distributed_concat
-
-    assert distributed_concat is hf_ddp_ext.distributed_concat and issubclass(SetupError, ValueError)
-    assert pickle.loads(b"chf_ddp_ext.watch.report\nRankFailure\n.").__name__ == "RankFailure"

@@ -8,7 +8,6 @@ from functools import partial
 
 import optuna
 import pytest
-import yaml
 from optuna.distributions import IntDistribution
 
 from commands import PROJECT
@@ -25,9 +24,9 @@ metric:
   name: eval/loss
 parameters:
   rate:
-    values: [1e-5, 2.5E-4, 10_000, 010, no, "3", café, null]
+    values: [1e-5, 2.5E-4, 10_000, 2024-01-31, no, "3", café, null]
 """
-RATES = [1e-5, 2.5e-4, 10000, "010", "no", "3", "café", None]
+RATES = [1e-5, 2.5e-4, 10000, "2024-01-31", "no", "3", "café", None]
 
 
 @pytest.fixture
@@ -91,7 +90,7 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         (CLEAN + "controller: {type: local}", "'controller' is not supported"),
         (CLEAN.replace("grid", "Bayesian"), "Did you mean 'bayes'"),
         (CLEAN.replace("name:", "goal: maximise\n  name:"), "metric.goal must be .* Did you mean 'maximize'"),
-        (CLEAN + "method: random", "'method' stands twice"),
+        (CLEAN + "method: random", 'duplicate key "method"'),
         (CLEAN + "run_cap: 2.5", "run_cap must be a whole number"),
         (CLEAN + "early_terminate: {type: hyperband}", "needs min_iter"),
         (CLEAN + "command: [torchrun, '${program}', '${args}']", "launcher flags"),
@@ -115,7 +114,7 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         (one("{distribution: log_uniform, min: 1e-5, max: 1e-3}"), "Use log_uniform_values"),
         (one("{distribution: log_uniform_values, min: 0, max: 1}"), "x.min must be above 0"),
         (one("{distribution: q_uniform, min: 0.1, max: 0.5}"), "x.q must be small enough"),
-        (one("!!python/object/apply:print [1]"), "Line 3 has the YAML tag"),
+        (one("!!python/object/apply:print [1]"), "Line 3 is not valid YAML: could not determine a constructor"),
         ("#" * (MOST_BYTES + 1), "larger than"),
         ("[" * MOST_BYTES, "nested more than"),
         ("a: &a [*a]", "nested more than"),
@@ -129,7 +128,9 @@ def test_a_mistake_is_named(file_of, content, message):
         file_of(content)
 
 
-@pytest.mark.parametrize(("content", "message"), [("[" * 9999, "nested more than"), ('{\n"a": 1,}', "Line 2 is not")])
+@pytest.mark.parametrize(
+    ("content", "message"), [("[" * 9999, "nested more than"), ('{\n"a": 1 "b": 2}', "Line 2 is not")]
+)
 def test_a_mistake_in_json_is_named(file_of, content, message):
     with pytest.raises(SweepFileError, match=message):
         file_of(content, "sweep.json")
@@ -187,8 +188,8 @@ def test_a_trial_that_is_queued_from_outside_takes_a_point_only_if_it_is_one(fil
 def test_the_command_and_the_bands(file_of, monkeypatch):
     monkeypatch.setenv("DATA", "a b")
     words = ["${env}", "${interpreter}", "-m", "${program}", "--data=${envvar:DATA}", 3, "${args_no_boolean_flags}"]
-    more = {"program": "my.module", "command": words}
-    file = file_of(CLEAN + yaml.dump(more | {"early_terminate": {"type": "hyperband", "max_iter": 27, "s": 2}}))
+    more = {"program": "my.module", "command": words, "early_terminate": {"type": "hyperband", "max_iter": 27, "s": 2}}
+    file = file_of(CLEAN + "".join(f"{key}: {json.dumps(value)}\n" for key, value in more.items()))
     assert (file.command.script, file.command.arguments) == (Script("my.module", True), ["--data=a b", "3"])
     assert file.command.flags({"a": True, "b": False, "c": None, "d": -1}) == ["--a", "--d=-1"]
     assert (file.hyperband.first_band, file.hyperband.eta, file.hyperband.end) == (3, 3, 27)

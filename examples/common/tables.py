@@ -107,14 +107,11 @@ def from_dataset(dataset: Any, wanted: Sequence[Column]) -> Table:
 
 
 def _decode(data: bytes) -> tuple[str, list[str]]:
-    padding = len(data) - len(data.rstrip(b"\0"))
-    data = data[: len(data) - padding // 4 * 4]  # in whole characters, which take up to four bytes
-    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    encoding = str(chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"])
     try:
         text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DataError(f"line {line} is in an unknown encoding. Save the file as UTF-8.") from None
+    except (UnicodeDecodeError, LookupError):
+        raise DataError("it is no text, or is in an unknown encoding. Save it as CSV or JSON, in UTF-8.") from None
     if encoding.lower().startswith("utf") or not (sample := re.search(r"[^\0-\x7f].{0,30}", text)):
         return text, []
     return text, [f"it is not UTF-8, and was read as {encoding}. If {sample[0]!r} looks wrong, save it as UTF-8"]

@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hf_ddp_ext import _moved
-
 if TYPE_CHECKING:
     from hf_ddp_ext.arguments import DDPArgumentsMixin, DDPSeq2SeqTrainingArguments, DDPTrainingArguments
     from hf_ddp_ext.callback import DDPCallback, PruningCallback
@@ -31,8 +29,6 @@ _HOMES = {
     "optimize": "optimization",
     "PruningCallback": "callback",
 }
-
-_moved.register()
 
 
 def __getattr__(name: str) -> object:

@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import optuna
-import torch
 
 from hf_ddp_ext.distributed.store import pauses
-from hf_ddp_ext.environments import allocator, network
+from hf_ddp_ext.environments import network
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import RankFailure, Report
@@ -94,8 +93,6 @@ class Search:
         index = next(index for index, members in enumerate(groups) if job.rank in members)
         with Patcher() as patcher:
             client = self._open(patcher, groups, known or Known())
-            if options.scheduler and not torch.cuda.is_initialized():
-                patcher.enter_context(allocator.keeping_freed_memory())
             job.group.barrier("the opening of the study")
             self._lasting_name = job.group.broadcast_object("the study's name", self._name_if_lasting())
             if len(groups) > 1:

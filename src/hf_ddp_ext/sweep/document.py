@@ -3,12 +3,17 @@
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 import chardet
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
+from ruamel.yaml.reader import ReaderError
 
 from hf_ddp_ext.environments.placement import SetupError
 from hf_ddp_ext.log import nearest
@@ -20,9 +25,6 @@ MOST_VALUES = 50_000
 
 Value: TypeAlias = "bool | int | float | str | list[Value] | dict[str, Value] | None"
 
-_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17}|[1-9][0-9]{0,2}(_[0-9]{3}){1,5})")
-_FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
-_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _MARGINS = re.compile(r"^[ \t\xa0]*(?:[\w./-]*[:-][ \t\xa0]+)?|(?<![ \t\xa0])[ \t\xa0]+(?=\r?$)", re.MULTILINE)
 _TOO_DEEP = f"It is nested more than {MOST_DEPTH} levels deep."
@@ -40,85 +42,45 @@ def load(path: Path) -> Value:
             raise SweepFileError(f"It is larger than {MOST_BYTES:,} bytes. Give a range in place of a long list.")
         if not data.strip():
             raise SweepFileError("It is empty. `hf-ddp sweep --help` shows an example.")
-        text = data.decode(chardet.detect(data, include_encodings=_ENCODINGS)["encoding"] or "utf-8")
-        # Editors indent with tabs and web pages with no-break spaces, and PyYAML takes neither.
-        text = _MARGINS.sub(lambda margin: margin[0].replace("\xa0", " ").expandtabs(4), text)
-        return _from_json(text) if path.suffix.lower() == ".json" else _from_yaml(text)
+        text = data.decode(str(chardet.detect(data, include_encodings=_ENCODINGS)["encoding"]))
+        # Editors indent with tabs and web pages with no-break spaces, and YAML takes neither.
+        return parse(_MARGINS.sub(lambda margin: margin[0].replace("\xa0", " ").expandtabs(4), text))
     except OSError as error:
         raise SweepFileError(f"It cannot be read: {error.strerror}.") from None
-    except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
-        place = error.start if isinstance(error, UnicodeDecodeError) else error.position
-        raise SweepFileError(f"It is not Unicode text, near position {place}. Save it as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        raise SweepFileError(f"Line {error.lineno} is not valid JSON: {error.msg}.") from None
-    except yaml.MarkedYAMLError as error:
+    except (UnicodeDecodeError, LookupError, ReaderError):
+        raise SweepFileError("It is not Unicode text. Save it as UTF-8.") from None
+    except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         remedy = " The file has tabs: use spaces in their place." if b"\t" in data else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise SweepFileError(f"Line {line} is not valid YAML: {cause}.{remedy}") from None
+        raise SweepFileError(f"Line {line} is not valid YAML: {cause:.200}.{remedy}") from None
 
 
-def scalar(text: str) -> Value:
-    """Read a word as YAML 1.2 does. PyYAML follows 1.1, where `1e-5` is text and `eval_strategy: no` is False."""
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)
-
-
-def _from_json(text: str) -> Value:
-    def depth(value: Value) -> int:
-        parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-        return 0 if parts is None else 1 + max(map(depth, parts), default=0)
-
+def parse(text: str) -> Value:
+    """Read YAML 1.2, which includes JSON. In YAML 1.1, `1e-5` would be text and `eval_strategy: no` would be False."""
+    reader = YAML(typ="safe", pure=True)
+    reader.max_depth = MOST_DEPTH
     try:
-        document: Value = json.loads(text, object_pairs_hook=_without_repeats, parse_int=scalar)
-        if depth(document) <= MOST_DEPTH:
-            return document
-    except RecursionError:
-        pass
-    raise SweepFileError(_TOO_DEEP)
+        _check_size(reader.compose(text), 1, iter(range(MOST_VALUES)))
+        plain: Value = json.loads(json.dumps(reader.load(text), default=str))  # a date, and any key, becomes text
+    except MaxDepthExceededError:
+        raise SweepFileError(_TOO_DEEP) from None
+    except SweepFileError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise SweepFileError(f"It has a key or a value that cannot be read ({error}). Put it in quotes.") from None
+    return plain
 
 
-def _without_repeats(pairs: list[tuple[str, Value]]) -> dict[str, Value]:
-    mapping: dict[str, Value] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise SweepFileError(f"The key {key!r} stands twice in one place. Keep one, or check the indentation.")
-        mapping[key] = value
-    return mapping
-
-
-def _from_yaml(text: str) -> Value:
-    depth = 0
-    for event in yaml.parse(text, yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+def _check_size(node: Node | None, depth: int, budget: Iterator[int]) -> None:
+    """Count the values as they will be once the anchors are expanded."""
+    if next(budget, None) is None:
+        raise SweepFileError(f"Its anchors expand to more than {MOST_VALUES:,} values.")
+    if isinstance(node, CollectionNode):
         if depth > MOST_DEPTH:
             raise SweepFileError(_TOO_DEEP)
-        if tag := getattr(event, "tag", None):
-            raise SweepFileError(
-                f"Line {getattr(event.start_mark, 'line', 0) + 1} has the YAML tag {tag!r}. Write a plain value."
-            )
-    budget = iter(range(MOST_VALUES))
-
-    def plain(node: yaml.Node, depth: int) -> Value:
-        if next(budget, None) is None:
-            raise SweepFileError(f"Its anchors expand to more than {MOST_VALUES:,} values.")
-        if isinstance(node, yaml.ScalarNode):
-            return str(node.value) if node.style else scalar(node.value)
-        if depth > MOST_DEPTH:
-            raise SweepFileError(_TOO_DEEP)
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(part, depth + 1) for part in node.value]
-        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
-            raise SweepFileError(f"Line {node.start_mark.line + 1} has a key that is not a name.")
-        mapping = _without_repeats([(key.value, plain(part, depth + 1)) for key, part in node.value])
-        merged = mapping.pop("<<", [])
-        for other in merged if isinstance(merged, list) else [merged]:
-            mapping |= {key: part for key, part in Section(other, "<<").values.items() if key not in mapping}
-        return mapping
-
-    root = yaml.compose(text, yaml.BaseLoader)
-    return None if root is None else plain(root, 1)
+        for part in node.value:
+            _check_size(part[1] if isinstance(node, MappingNode) else part, depth + 1, budget)
 
 
 class Section:
@@ -159,7 +121,9 @@ class Section:
 
     def number(self, key: str, default: float | None = None, above: float = -math.inf) -> float:
         value = self.values[key] if key in self else default
-        value = scalar(value.strip()) if isinstance(value, str) else value
+        if isinstance(value, str):  # people quote numbers, since YAML 1.1 would not read them anyway
+            with suppress(ValueError):
+                value = int(value) if value.strip().lstrip("+-").isdecimal() else float(value)
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
             raise self.wrong(key, "a number such as 3, 0.01 or 1e-5")
         if value <= above:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 
 import torch
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
@@ -13,7 +13,7 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.active_trial import ActiveTrial, Paused
 from hf_ddp_ext.search.halving import FRACTIONS, RUNGS
 from hf_ddp_ext.search.messages import RungReached
-from hf_ddp_ext.trainer import by_length, first_token, models
+from hf_ddp_ext.trainer import by_length
 from hf_ddp_ext.trainer.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.evaluation import Metrics
@@ -88,9 +88,6 @@ class Rungs:
         # An evaluation draws a random number, so leaving one out changes the dropout masks, as cutting batches does.
         self._may_skip &= self.may_cut_batches
 
-    def first_token_only(self) -> AbstractContextManager[None]:
-        return first_token.alone_in_last_layer(self._trainer) if self.may_cut_batches else nullcontext()
-
     def offer(self, score: float) -> None:
         """Note the score of an evaluation that Trainer has made."""
         self._offered = (self._trainer.state.global_step, score)
@@ -147,8 +144,6 @@ class Rungs:
         with Patcher() as patcher, RandomState.preserved(trainer.args.device):
             patcher.set(trainer.callback_handler, "call_event", lambda *args, **kwargs: trainer.control)
             patcher.set(trainer.state, "log_history", [])
-            if not models.evaluation_runs_user_code(trainer):
-                patcher.wrap(trainer, "prediction_step", self._predict)
             metrics = trainer.evaluate(ignore_keys=self._ignore_keys)
         score = self._score_once(metrics, *[KeyError] * self._has_adders)
         if score is None and self._has_adders:
@@ -168,10 +163,6 @@ class Rungs:
             return None
 
         return self._active.ask_once("the score at a rung", score)
-
-    def _predict(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        with self.first_token_only():
-            return original(*args, **kwargs)
 
     def _reach(self, rungs: int, score: float) -> str:
         active, state = self._active, self._trainer.state

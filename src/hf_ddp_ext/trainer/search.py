@@ -26,7 +26,6 @@ from hf_ddp_ext.trainer import (
     calls,
     fingerprint,
     first_trial,
-    hub_files,
     notes,
     scores,
     settings,
@@ -86,8 +85,6 @@ def hyperparameter_search(
         with Patcher() as patcher:
             patcher.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
             patcher.enter_context(trial_trainers.without_progress_bars(trainer))
-            if options.scheduler:
-                hub_files.remember_lookups(patcher)
 
             def objective(active: ActiveTrial) -> object:
                 if trainer.model is not None:

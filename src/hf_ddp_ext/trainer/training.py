@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -278,7 +278,7 @@ class TrainingLoop:
         assert step is not None
         if self._is_in_user_code or not step.slots_left:  # the call is not the loop's
             return original(model, *args, **kwargs)  # type: ignore[arg-type]
-        with self._in_user_code(), rungs.first_token_only() if rungs else nullcontext():
+        with self._in_user_code():
             loss = step.run(original, model)
         if rungs:
             rungs.see(loss, bool(step.plan.labels))
