@@ -19,8 +19,8 @@ from statistics import fmean
 import optuna
 from optuna import pruners
 
-from hf_ddp_ext.search import halving
-from hf_ddp_ext.trainer.rungs import place_rungs
+from hf_ddp_ext.search.halving import promotion
+from hf_ddp_ext.tuning.rungs import place_rungs
 
 SEEDS, TRIALS = 200, 24
 Losses = dict[int, float]
@@ -51,10 +51,10 @@ def prune(curves: list[Losses], pruner: pruners.BasePruner, seed: int) -> Result
 
 def schedule(curves: list[Losses], rungs: list[int], ranks: int) -> Result:
     """Run one wave on `ranks` groups of one rank, which join in aligned blocks as they do in a job."""
-    known, free, steps = [halving.Curve() for _ in curves], set(range(ranks)), 0
+    known, free, steps = [promotion.Curve() for _ in curves], set(range(ranks)), 0
     running: list[tuple[float, int, range]] = []
     now = busy = 0.0
-    while (due := halving.tasks(known, ranks)) or running:
+    while (due := promotion.tasks(known, ranks)) or running:
         for task in due:
             blocks = (range(start, start + task.groups) for start in range(0, ranks, task.groups))
             block = next(filter(free.issuperset, blocks), None)
@@ -95,7 +95,7 @@ def report(path: Path) -> None:
             f"  {name:20}{fmean(result.steps for result in results):4.0f} steps   regret: mean {fmean(regrets):.2%}, "
             f"worst {max(regrets):.2%}, above 3% in {fmean(regret > 0.03 for regret in regrets):.0%}"
         )
-    for ranks, trials in ((8, TRIALS), (64, TRIALS), (64, halving.LARGEST_WAVE)):
+    for ranks, trials in ((8, TRIALS), (64, TRIALS), (64, promotion.LARGEST_WAVE)):
         waves = samples if trials == TRIALS else [random.Random(n).choices(recorded, k=trials) for n in range(10)]
         idle = fmean(schedule(curves, rungs, ranks).idle for curves in waves)
         print(f"  {trials} trials on {ranks} ranks: idle {idle:.0%}")

@@ -28,7 +28,7 @@ from unittest import mock
 import optuna
 import shared
 
-from hf_ddp_ext.search.storage import journal
+from hf_ddp_ext.search.study.storage import journal
 
 MODES = ["stock", "workers", "halving", "ddp", "parallel", "scheduled", "ray"]
 PARTS = ["cutting", "skipping", "widening"]
@@ -45,8 +45,8 @@ class Run(NamedTuple):
 
 
 def leave_out(part: str) -> None:
-    from hf_ddp_ext.search import halving
-    from hf_ddp_ext.trainer import by_length, rungs
+    from hf_ddp_ext.trainer.training import by_length
+    from hf_ddp_ext.tuning import rungs
 
     owner, name, stand_in = {
         "cutting": (by_length, "cut", lambda trainer, batch, meter: [batch]),

@@ -5,8 +5,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from hf_ddp_ext.monitor import job as jobs
-from hf_ddp_ext.trainer import checkpoints
-from hf_ddp_ext.trainer.checkpoint_files import LIST_FILE
+from hf_ddp_ext.trainer.checkpoint import checkpoints
+from hf_ddp_ext.trainer.checkpoint.checkpoint_files import LIST_FILE
 
 
 @contextmanager

@@ -26,7 +26,7 @@ import toys
 from harness import Hung, Ranks, wait_for
 from hf_ddp_ext import optimize
 from hf_ddp_ext.monitor.report import FILE_NAME
-from hf_ddp_ext.trainer.checkpoints import step_of
+from hf_ddp_ext.trainer.checkpoint.checkpoints import step_of
 
 HANG_TIMEOUT_S = 4
 STEPS = 12

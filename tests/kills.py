@@ -19,7 +19,7 @@ from pathlib import Path
 
 import optuna
 
-from hf_ddp_ext.search.storage import journal
+from hf_ddp_ext.search.study.storage import journal
 
 RATES = [0.001 * 1.2**n for n in range(30)]
 STEPS, SAVE_EVERY, RANKS = 50, 10, 4

@@ -15,7 +15,7 @@ import transformers
 import toys
 from hf_ddp_ext import DDPArgumentsMixin, DDPCallback, DDPTrainingArguments
 from hf_ddp_ext.environments.backend import Hardware, choose
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import SetupError
 from toys import trainer, weights
 
 BOTH = frozenset({"gloo", "nccl"})

@@ -7,7 +7,8 @@ import transformers
 
 import toys
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import by_length, models
+from hf_ddp_ext.trainer import models
+from hf_ddp_ext.trainer.training import by_length
 from toys import close_to, rate_space, searcher, weights
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}

@@ -6,8 +6,8 @@ import transformers
 
 import toys
 from hf_ddp_ext import optimize
-from hf_ddp_ext.search.changes import differ
-from hf_ddp_ext.trainer.data_digest import of_data
+from hf_ddp_ext.search.coordinator.changes import differ
+from hf_ddp_ext.tuning.checks.data_digest import of_data
 from toys import Regressor, points, rate_space, searcher, sentences
 
 STORED = {"storage": "study.log", "load_if_exists": True, "n_trials": 1}

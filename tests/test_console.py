@@ -12,7 +12,7 @@ import transformers
 from optuna.trial import TrialState
 
 from hf_ddp_ext import PruningCallback, optimize
-from hf_ddp_ext.search import progress
+from hf_ddp_ext.search.coordinator import progress
 from toys import EVALUATING, trainer
 
 

@@ -7,6 +7,7 @@ from transformers import Trainer
 
 import toys
 from hf_ddp_ext.distributed import compat as c10d
+from hf_ddp_ext.errors import UnsupportedVersion
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat as optuna_compat
 from hf_ddp_ext.trainer import patches
@@ -30,7 +31,7 @@ def test_everything_we_need_is_there():
 def test_a_change_is_reported_at_start_up_with_its_feature(ranks, name, replacement, expected):
     def body(rank):
         setattr(Trainer, name, replacement)
-        with pytest.raises(contract.UnsupportedVersion, match=f"(?s){expected}.*It works with transformers 4.57"):
+        with pytest.raises(UnsupportedVersion, match=f"(?s){expected}.*It works with transformers 4.57"):
             toys.arguments()
 
     ranks.run(body, 1)

@@ -17,9 +17,9 @@ from safetensors import SafetensorError
 import damage
 import toys
 from hf_ddp_ext import PruningCallback, cli, optimize
-from hf_ddp_ext.search import journal_file, recovery
-from hf_ddp_ext.trainer import checkpoints
-from hf_ddp_ext.trainer.checkpoint_files import LIST_FILE
+from hf_ddp_ext.search.study import journal_file, recovery
+from hf_ddp_ext.trainer.checkpoint import checkpoints
+from hf_ddp_ext.trainer.checkpoint.checkpoint_files import LIST_FILE
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX limits")
 SAVING = {"save_strategy": "steps", "save_steps": 2}

@@ -3,7 +3,7 @@
 import pytest
 
 import differential
-from hf_ddp_ext.trainer import step
+from hf_ddp_ext.trainer.training import step
 
 
 @pytest.mark.parametrize("seed", range(30))

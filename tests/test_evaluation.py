@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler
 import toys
 from harness import wait_for
 from hf_ddp_ext import optimize
-from hf_ddp_ext.trainer.eval_batches import BLIND_TO_PADDING
+from hf_ddp_ext.trainer.evaluation.eval_batches import BLIND_TO_PADDING
 from toys import Regressor, Stream, close_to, collate, points, sentences, trainer
 
 

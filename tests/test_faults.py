@@ -27,7 +27,7 @@ from hf_ddp_ext.monitor import diagnosis, patience
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.report import FILE_NAME
 from hf_ddp_ext.monitor.status import Status
-from hf_ddp_ext.search.storage import journal
+from hf_ddp_ext.search.study.storage import journal
 from toys import at_step, trainer
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")

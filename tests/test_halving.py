@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from hf_ddp_ext.search.halving import RUNGS, Curve, Task, tasks, wave_size
-from hf_ddp_ext.search.time_plan import TimePlan
-from hf_ddp_ext.search.wave import Entry
-from hf_ddp_ext.trainer.rungs import place_rungs
+from hf_ddp_ext.search.halving.promotion import RUNGS, Curve, Task, tasks, wave_size
+from hf_ddp_ext.search.halving.time_plan import TimePlan
+from hf_ddp_ext.search.halving.wave import Entry
+from hf_ddp_ext.tuning.rungs import place_rungs
 
 
 def play(truth, groups=1, seed=0):

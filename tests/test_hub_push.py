@@ -13,7 +13,7 @@ import optuna
 
 import toys
 from hf_ddp_ext.cli.study import report
-from hf_ddp_ext.search.journal_file import journal
+from hf_ddp_ext.search.study.journal_file import journal
 
 OURS = [
     *("hf_ddp_ext_report.json", ".hf_ddp_ext_report.json.77", "run-0/hf_ddp_ext_trial.json"),

@@ -7,7 +7,7 @@ import torch
 
 import toys
 from hf_ddp_ext import DDPCallback, DDPTrainingArguments, optimize
-from hf_ddp_ext.trainer import side_effects
+from hf_ddp_ext.tuning.checks import side_effects
 from toys import Regressor, points, rate_space, searcher, states
 
 SETTINGS = {}

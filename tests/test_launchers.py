@@ -7,7 +7,7 @@ import pytest
 import toys
 from hf_ddp_ext.environments import network, sagemaker
 from hf_ddp_ext.environments.detect import detect
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import SetupError
 
 
 def env(text):

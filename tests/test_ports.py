@@ -14,7 +14,7 @@ import toys
 from commands import HF_DDP, succeed
 from harness import free_port
 from hf_ddp_ext.distributed import codec, store
-from hf_ddp_ext.distributed.rendezvous import JoinError
+from hf_ddp_ext.errors import JoinError
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.report import FILE_NAME, Report
 

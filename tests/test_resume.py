@@ -12,7 +12,7 @@ import transformers
 
 import interruptions
 import toys
-from hf_ddp_ext.trainer import checkpoints
+from hf_ddp_ext.trainer.checkpoint import checkpoints
 from toys import KEEPING_BEST, Regressor, Stream, points, trainer, weights
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")

@@ -12,7 +12,7 @@ import toys
 from commands import HF_DDP, PROJECT, Command, succeed
 from hf_ddp_ext import DDPCallback, cli
 from hf_ddp_ext.cli import launch
-from hf_ddp_ext.runner import hooks
+from hf_ddp_ext.scripts.run import hooks
 
 UNEDITED = str(PROJECT / "tests" / "unedited.py")
 TRAINING = ["--max_steps=8", "--optim=sgd", "--report_to=none", "--disable_tqdm", "True", "--use_cpu"]

@@ -16,9 +16,9 @@ from transformers import BertConfig, EarlyStoppingCallback
 import hf_ddp_ext
 import toys
 from hf_ddp_ext import PruningCallback
-from hf_ddp_ext.search import scheduler, time_plan
-from hf_ddp_ext.search.recovery import record_of
-from hf_ddp_ext.search.storage import journal
+from hf_ddp_ext.search.halving import scheduler, time_plan
+from hf_ddp_ext.search.study.recovery import record_of
+from hf_ddp_ext.search.study.storage import journal
 from toys import On, Regressor, close_to, rate_space, searcher, study_of, weights
 
 RATES = [0.002, 0.08, 0.0005, 0.03, 0.005, 0.001, 0.05, 0.01]

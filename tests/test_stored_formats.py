@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_ddp_ext.search import recovery
+from hf_ddp_ext.search.study import recovery
 from stored import make
 from toys import close_to
 

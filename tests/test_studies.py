@@ -16,8 +16,8 @@ import toys
 from harness import Ranks, wait_for
 from hf_ddp_ext import optimize
 from hf_ddp_ext.environments import network
-from hf_ddp_ext.search import journal_file, recovery, storage
 from hf_ddp_ext.search.options import Options
+from hf_ddp_ext.search.study import journal_file, recovery, storage
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 

@@ -18,8 +18,9 @@ import toys
 from commands import HF_DDP, succeed
 from harness import wait_for
 from hf_ddp_ext import PruningCallback, cli, optimize
-from hf_ddp_ext.search import compat, jobs
-from hf_ddp_ext.search.journal_file import journal
+from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.study import jobs
+from hf_ddp_ext.search.study.journal_file import journal
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b>%{x} $a$ &amp;'
 SPACE = {

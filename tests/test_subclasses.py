@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 import toys
-from hf_ddp_ext.trainer.buffers import Buffers
+from hf_ddp_ext.trainer.strategies.buffers import Buffers
 from toys import KEEPING_BEST, SGD, On, Regressor, Trainer, close_to, collate, points, sentences, trainer, weights
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import toys
 from hf_ddp_ext import cli
-from hf_ddp_ext.search.storage import load_study
+from hf_ddp_ext.search.study.storage import load_study
 from test_examples import save_tiny
 from test_run import TRAINING, UNEDITED, result_in
 from test_sweep_file import EXAMPLE

@@ -12,10 +12,11 @@ from optuna.distributions import IntDistribution
 
 from commands import PROJECT
 from hf_ddp_ext import cli
-from hf_ddp_ext.runner.script import Script
-from hf_ddp_ext.sweep import sampling
-from hf_ddp_ext.sweep.document import MOST_BYTES, SweepFileError
-from hf_ddp_ext.sweep.file import read
+from hf_ddp_ext.errors import SweepFileError
+from hf_ddp_ext.scripts.run.script import Script
+from hf_ddp_ext.scripts.sweep import sampling
+from hf_ddp_ext.scripts.sweep.document import MOST_BYTES
+from hf_ddp_ext.scripts.sweep.file import read
 
 CLEAN = """\
 # Für später
@@ -128,9 +129,7 @@ def test_a_mistake_is_named(file_of, content, message):
         file_of(content)
 
 
-@pytest.mark.parametrize(
-    ("content", "message"), [("[" * 9999, "nested more than"), ('{\n"a": 1 "b": 2}', "Line 2 is not")]
-)
+@pytest.mark.parametrize(("content", "message"), [("[" * 9999, "nested more than"), ('{\n"a": 1 "b"}', "Line 2 is")])
 def test_a_mistake_in_json_is_named(file_of, content, message):
     with pytest.raises(SweepFileError, match=message):
         file_of(content, "sweep.json")

@@ -10,12 +10,12 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
-from hf_ddp_ext.environments.placement import SetupError
-from hf_ddp_ext.runner.script import Script
+from hf_ddp_ext.errors import SetupError
+from hf_ddp_ext.scripts.run.script import Script
+from hf_ddp_ext.scripts.sweep import changes, probe, result, sampling
+from hf_ddp_ext.scripts.sweep.file import read
+from hf_ddp_ext.scripts.sweep.record import Record
 from hf_ddp_ext.search import compat
-from hf_ddp_ext.sweep import changes, probe, result, sampling
-from hf_ddp_ext.sweep.file import read
-from hf_ddp_ext.sweep.record import Record
 
 SCRIPT = Script("train.py")
 PARSERS = """

@@ -19,16 +19,15 @@ from transformers import Seq2SeqTrainingArguments, TrainingArguments
 from transformers.utils import is_torch_xla_available
 
 from hf_ddp_ext.distributed import compat, start
-from hf_ddp_ext.distributed.rendezvous import JoinError
 from hf_ddp_ext.environments import accelerate, backend, detect, sagemaker
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import JoinError, SetupError
 from hf_ddp_ext.log import nearest, say_once
 from hf_ddp_ext.monitor.report import Report
-from hf_ddp_ext.trainer import trial_arguments
 from hf_ddp_ext.trainer.calls import job_for
 from hf_ddp_ext.trainer.compat import contract
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.fields import DDPFields
+from hf_ddp_ext.tuning import trial_arguments
 
 _A_YEAR_S = 365 * 24 * 3600
 

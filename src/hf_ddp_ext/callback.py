@@ -12,11 +12,12 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer_utils import BestRun, TrainOutput
 
 from hf_ddp_ext.environments import detect
-from hf_ddp_ext.environments.placement import SetupError
-from hf_ddp_ext.integrations import ray_train
-from hf_ddp_ext.trainer import calls, patches, search, trial_trainers
+from hf_ddp_ext.errors import SetupError
+from hf_ddp_ext.ray import worker
+from hf_ddp_ext.trainer import calls, patches
 from hf_ddp_ext.trainer.compat import contract
-from hf_ddp_ext.trainer.pruning import MetricPruner
+from hf_ddp_ext.tuning import search, trial_trainers
+from hf_ddp_ext.tuning.pruning import MetricPruner
 
 
 class DDPCallback(TrainerCallback):
@@ -47,8 +48,8 @@ class DDPCallback(TrainerCallback):
         logs: dict[str, float] | None = None,
         **kwargs: object,
     ) -> None:
-        if logs and state.is_world_process_zero and ray_train.in_worker():
-            ray_train.report_logs(logs, state.global_step)
+        if logs and state.is_world_process_zero and worker.in_worker():
+            worker.report_logs(logs, state.global_step)
 
 
 class PruningCallback(MetricPruner):
@@ -88,7 +89,7 @@ def _refuse_unrelated_copies(args: TrainingArguments) -> None:
 def _train(trainer: Trainer, stock: Callable[..., TrainOutput], *args: Any, **kwargs: Any) -> TrainOutput:
     _refuse_unrelated_copies(trainer.args)
     run = functools.partial(search.train, trainer, stock)
-    return ray_train.train(trainer, run, *args, **kwargs) if ray_train.in_worker() else run(*args, **kwargs)
+    return worker.train(trainer, run, *args, **kwargs) if worker.in_worker() else run(*args, **kwargs)
 
 
 def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -102,8 +103,8 @@ def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwa
                 "or `hf-ddp sweep`, which reads the sweep files of Weights & Biases. See docs/scripts.md."
             )
         return stock(*args, **kwargs)
-    if ray_train.in_worker():
-        ray_train.keep_study(options)
+    if worker.in_worker():
+        worker.keep_study(options)
 
     def keep(study: optuna.Study) -> None:
         for callback in trainer.callback_handler.callbacks:
@@ -111,8 +112,8 @@ def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwa
                 callback.study = study
 
     best: BestRun | list[BestRun] = search.hyperparameter_search(trainer, options, keep)
-    if ray_train.in_worker():
-        ray_train.report_best([each._asdict() for each in best] if isinstance(best, list) else best._asdict())
+    if worker.in_worker():
+        worker.report_best([each._asdict() for each in best] if isinstance(best, list) else best._asdict())
     return best
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import optuna
 
 from hf_ddp_ext.distributed import compat, start, zero
-from hf_ddp_ext.integrations import ray_train
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.patching import when_imported
-from hf_ddp_ext.search.coordinator import best_runs, why_none_succeeded
+from hf_ddp_ext.ray import worker
+from hf_ddp_ext.search.coordinator.dispatch import best_runs, why_none_succeeded
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Search
 
@@ -41,8 +41,8 @@ def optimize(
     if not callable(objective):
         raise TypeError(f"optimize() takes a function of a trial first, not {objective!r}. Pass a study as study=.")
     options["n_trials"] = n_trials
-    if ray_train.in_worker():
-        ray_train.keep_study(options)
+    if worker.in_worker():
+        worker.keep_study(options)
     start.start_group_if_launched()
     _watch_for_trainers()
     job = jobs.current()
@@ -57,8 +57,8 @@ def optimize(
     runs = best_runs(study, search.summary.choices)
     if not runs and job.rank == 0:
         logger.warning(why_none_succeeded(study))
-    elif ray_train.in_worker():
-        ray_train.report_best(runs if len(study.directions) > 1 else runs[0])
+    elif worker.in_worker():
+        worker.report_best(runs if len(study.directions) > 1 else runs[0])
     return study
 
 

@@ -22,7 +22,7 @@ import hf_ddp_ext.ray as ours
 import test_docs
 import toys
 from harness import wait_for
-from hf_ddp_ext.integrations import ray_train
+from hf_ddp_ext.ray import worker
 
 HERE = Path.cwd()
 
@@ -186,7 +186,7 @@ def node_dies(cluster):
             callbacks=[toys.On(step_end=step)], output_dir=tempfile.mkdtemp(), save_strategy="steps", save_steps=3
         )
         trainer.train()
-        where = ray_train.history.actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+        where = worker.history.actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
         return steps, ray.get(where)
 
     def replace_node():

@@ -14,7 +14,7 @@ import lab
 import toys
 from commands import HF_DDP, succeed
 from hf_ddp_ext import cli
-from hf_ddp_ext.search.storage import load_study
+from hf_ddp_ext.search.study.storage import load_study
 from test_examples import save_tiny
 from test_other_trainers import rows
 

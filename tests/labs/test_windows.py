@@ -10,7 +10,7 @@ from filelock import FileLock
 import lab
 import toys
 from commands import PROJECT, SCRIPT, Command, results_in
-from hf_ddp_ext.search.storage import load_study
+from hf_ddp_ext.search.study.storage import load_study
 from test_examples import save_tiny
 from test_run import TRAINING, UNEDITED, result_in
 

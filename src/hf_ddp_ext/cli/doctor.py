@@ -13,7 +13,7 @@ from typing import Any
 
 from hf_ddp_ext.cli import self_test
 from hf_ddp_ext.environments import backend, detect, network
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import table
 
 FORMAT_VERSION = 1
@@ -138,8 +138,9 @@ def _test_network(args: argparse.Namespace, chosen: str | None) -> dict[str, Any
     import torch.distributed as dist
 
     from hf_ddp_ext.distributed import compat
-    from hf_ddp_ext.distributed.rendezvous import JoinError, Rendezvous
+    from hf_ddp_ext.distributed.rendezvous import Rendezvous
     from hf_ddp_ext.distributed.store import within
+    from hf_ddp_ext.errors import JoinError
 
     host = network.LOOPBACK if args.nnodes == 1 else args.master_addr
     join = Rendezvous(

@@ -13,7 +13,7 @@ from typing import Any
 
 from hf_ddp_ext import masking
 from hf_ddp_ext.environments import network
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
 
 _HELP = """\
@@ -59,8 +59,9 @@ def start(args: Namespace, command: str = "hf-ddp launch") -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
-    from hf_ddp_ext.distributed.rendezvous import TIMEOUT_VARIABLE, JoinError
+    from hf_ddp_ext.distributed.rendezvous import TIMEOUT_VARIABLE
     from hf_ddp_ext.distributed.start import join_timeout
+    from hf_ddp_ext.errors import JoinError
 
     try:
         limit = join_timeout(args.join_timeout)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from hf_ddp_ext.cli import launch
 from hf_ddp_ext.environments import mpi, slurm, torchrun
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import nearest
-from hf_ddp_ext.runner.compat import flags_of
+from hf_ddp_ext.scripts.run.compat import flags_of
 
 
 @dataclass

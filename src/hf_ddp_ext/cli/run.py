@@ -1,10 +1,10 @@
 """`hf-ddp run`: an unedited script, with the package applied to its training arguments and trainers."""
 
 from hf_ddp_ext.cli.ranks import CommandLine
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.runner import hooks
-from hf_ddp_ext.runner.script import Script
+from hf_ddp_ext.scripts.run import hooks
+from hf_ddp_ext.scripts.run.script import Script
 
 _HELP = """\
 usage: hf-ddp run [FLAGS] SCRIPT [ARGS ...]

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from hf_ddp_ext import masking
 from hf_ddp_ext.cli.ranks import CommandLine
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.runner.script import Script
+from hf_ddp_ext.scripts.run.script import Script
 
 if TYPE_CHECKING:
-    from hf_ddp_ext.sweep.file import SweepFile
+    from hf_ddp_ext.scripts.sweep.file import SweepFile
 
 _HELP = """\
 usage: hf-ddp sweep [FLAGS] SWEEP.yaml [SCRIPT] [ARGS ...]
@@ -57,7 +57,7 @@ def main(words: list[str]) -> int:
     except SetupError as error:
         logger.error(str(error))
         return 2
-    from hf_ddp_ext.sweep.search import Flags, Sweep
+    from hf_ddp_ext.scripts.sweep.search import Flags, Sweep
 
     return Sweep(script, file, Flags(**own, allow_changes=line.flags.allow_changes)).run()
 
@@ -78,7 +78,7 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 def _read(line: CommandLine) -> "tuple[Script, SweepFile]":
     """Return the script and the file, whose command has the command line's ARGS after its own."""
-    from hf_ddp_ext.sweep.file import is_constant, read
+    from hf_ddp_ext.scripts.sweep.file import is_constant, read
 
     if not line.rest:
         raise SetupError("Name a sweep file after the flags: hf-ddp sweep [FLAGS] SWEEP.yaml [SCRIPT] [ARGS ...]")

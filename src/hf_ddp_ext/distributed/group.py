@@ -23,6 +23,7 @@ import torch.distributed as dist
 from hf_ddp_ext.distributed import codec, compat
 from hf_ddp_ext.distributed.store import Store, pauses, within
 from hf_ddp_ext.environments import network
+from hf_ddp_ext.errors import DifferentOperations
 from hf_ddp_ext.log import ranks_by_value
 
 T = TypeVar("T")
@@ -32,10 +33,6 @@ _HEADER_BYTES = 256
 _GATHER_BYTES = 1 << 20
 _SLICE = timedelta(milliseconds=50)
 _SHUTDOWN_LIMIT_S = 10.0
-
-
-class DifferentOperations(RuntimeError):
-    """Raised on all members when they have met in gathers of different names."""
 
 
 class Observer(Protocol):

@@ -19,6 +19,7 @@ import torch
 from hf_ddp_ext.distributed import store as stores
 from hf_ddp_ext.distributed.store import ForeignValue, Store, pauses, within
 from hf_ddp_ext.environments import network
+from hf_ddp_ext.errors import JoinError
 from hf_ddp_ext.log import logger, name_ranks
 
 DEFAULT_TIMEOUT_S = 900.0
@@ -28,10 +29,6 @@ _NOTE_EVERY_S = 30.0
 _PROBE_S = 10.0
 _LINGER_S = 3.0
 _OWNER_S = 3.0
-
-
-class JoinError(RuntimeError):
-    """The job cannot come together. The message has the cause and the remedy."""
 
 
 @dataclass

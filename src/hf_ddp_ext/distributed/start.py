@@ -13,7 +13,8 @@ from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.distributed.rendezvous import DEFAULT_TIMEOUT_S, TIMEOUT_VARIABLE, Rendezvous
 from hf_ddp_ext.environments import backend as backends
 from hf_ddp_ext.environments import detect, mpi, network, sagemaker, slurm, torchrun
-from hf_ddp_ext.environments.placement import Placement, SetupError
+from hf_ddp_ext.environments.placement import Placement
+from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
 
 _groups_started = 0

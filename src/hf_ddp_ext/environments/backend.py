@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import SetupError
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from hf_ddp_ext.environments import kubeflow, mpi, sagemaker, slurm, torchrun
 from hf_ddp_ext.environments.network import LOOPBACK
-from hf_ddp_ext.environments.placement import Env, Placement, SetupError, number, quote
+from hf_ddp_ext.environments.placement import Env, Placement, number, quote
+from hf_ddp_ext.errors import SetupError
 
 
 def detect(env: Env) -> Placement | None:

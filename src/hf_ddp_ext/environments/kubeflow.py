@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from hf_ddp_ext.environments.placement import Env, Placement, SetupError, from_variables, number, quote
+from hf_ddp_ext.environments.placement import Env, Placement, from_variables, number, quote
+from hf_ddp_ext.errors import SetupError
 
 
 def detect(env: Env) -> Placement | None:

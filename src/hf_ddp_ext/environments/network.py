@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import SetupError
 
 LOOPBACK = "127.0.0.1"
 

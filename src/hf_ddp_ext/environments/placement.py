@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hf_ddp_ext.errors import SetupError
+
 Env = Mapping[str, str]
-
-
-class SetupError(ValueError):
-    """Settings that cannot work. The message quotes them and names what would."""
 
 
 @dataclass(frozen=True)

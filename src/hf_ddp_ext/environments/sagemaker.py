@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_ddp_ext.environments.placement import Env, Placement, SetupError, number
+from hf_ddp_ext.environments.placement import Env, Placement, number
+from hf_ddp_ext.errors import SetupError
 
 FAILURE_REASON_CHARS = 1024
 _PORT = 7777

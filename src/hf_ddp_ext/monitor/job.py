@@ -14,16 +14,17 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from hf_ddp_ext.distributed import compat, start
-from hf_ddp_ext.distributed.group import DifferentOperations, Group
+from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.distributed.store import ForeignValue, MemoryStore, Store, pauses, within
 from hf_ddp_ext.environments import torchrun
+from hf_ddp_ext.errors import DifferentOperations, Preempted, RankFailure
 from hf_ddp_ext.monitor import diagnosis, stacks
 from hf_ddp_ext.monitor.local_peers import StatusFile
 from hf_ddp_ext.monitor.patience import Patience
 from hf_ddp_ext.monitor.position import Position, Wait
-from hf_ddp_ext.monitor.report import RankFailure, Report
+from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.monitor.shutdown import exit_process
-from hf_ddp_ext.monitor.signals import Preempted, hide_traceback, interrupt, interruptible, on_sigterm
+from hf_ddp_ext.monitor.signals import hide_traceback, interrupt, interruptible, on_sigterm
 from hf_ddp_ext.monitor.watcher import BEAT_S, TICK_S, Watcher
 
 # After an exception that ends a call, how long a rank waits for the others before it raises without them.
@@ -187,7 +188,7 @@ class Job:
     def leave_with(self, report: Report, error: BaseException | None) -> BaseException:
         """Record a failure that ends the call, and return what to raise: this rank's own error if it has one."""
         if error is None or (report.rank != self.rank and hasattr(error, _EFFECT_ATTRIBUTE)):
-            error = RankFailure.of(report)
+            error = report.as_exception()
             error.__suppress_context__ = True
         self._recorded = vars(error)[_REPORT_ATTRIBUTE] = report
         # The error may yet be caught, so the files that launchers read are written only at exit.
@@ -279,7 +280,7 @@ class Job:
             if self._objective_was_interrupted:
                 me = self.position.status(with_stack=False)
                 report = Report.about(me, "exception", f"SIGTERM has interrupted {me.who} in {me.where}.", "Resume.")
-                raise RankFailure.of(replace(report, verdict="preempted"))
+                raise replace(report, verdict="preempted").as_exception()
 
     def _interrupt_when_due(self, holds_sigterm_back: bool) -> None:
         if not holds_sigterm_back:
@@ -321,7 +322,7 @@ class Job:
         if self.position.wait is not None:
             return
         if report := self._cancellation():
-            raise RankFailure.of(report)
+            raise report.as_exception()
         if self._interrupt_at is not None and self._in_objective and self._trial_is_innermost:
             self._interrupt_at = None
             self._objective_was_interrupted = True
@@ -395,9 +396,9 @@ class Job:
             while watcher.shutdown.has_begun and not self.is_draining:
                 time.sleep(0.05)  # the watcher is printing the report, and will end the process
             if (failure := watcher.failure) and failure[0] == self.group.name:
-                raise RankFailure.of(failure[1])
+                raise failure[1].as_exception()
         if report := self._cancellation():
-            raise RankFailure.of(report)
+            raise report.as_exception()
 
     def progress(self) -> None:
         self.position.progress()

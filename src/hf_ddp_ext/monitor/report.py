@@ -15,7 +15,7 @@ from typing import Any
 from hf_ddp_ext import masking
 from hf_ddp_ext.distributed.store import within
 from hf_ddp_ext.environments import sagemaker
-from hf_ddp_ext.environments.placement import SetupError
+from hf_ddp_ext.errors import RankFailure, SetupError
 from hf_ddp_ext.monitor import remote_exception, stacks
 from hf_ddp_ext.monitor.status import Status
 
@@ -108,6 +108,13 @@ class Report:
 
         without_blocking(write)
 
+    def as_exception(self) -> RankFailure:
+        """Return what the ranks raise that did not fail themselves."""
+        error = remote_exception.build(RankFailure, self.likeness)
+        error.args = (self.cause,)
+        error.report = self
+        return error
+
     def pointer(self) -> str:
         culprit = "the network" if self.rank is None else f"rank {self.rank}"
         return f"Stopped because of {culprit} ({self.kind}); see the report from rank {self.reporter}."
@@ -132,24 +139,6 @@ class Report:
         if output_dir:
             public = {name: value for name, value in asdict(self).items() if name not in _INTERNAL_FIELDS}
             _put(Path(output_dir, FILE_NAME), json.dumps({"version": FORMAT_VERSION, **public}, indent=2))
-
-
-class RankFailure(RuntimeError):
-    """Raised on the ranks that did not fail themselves. It is also an instance of the original error's type."""
-
-    report: Report
-
-    @staticmethod
-    def of(report: Report) -> "RankFailure":
-        error = remote_exception.build(RankFailure, report.likeness)
-        error.args, error.report = (report.cause,), report
-        return error
-
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return RankFailure.of, (self.report,)
 
 
 def is_disk_full(error: BaseException) -> bool:

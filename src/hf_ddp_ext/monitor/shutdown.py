@@ -10,10 +10,10 @@ from typing import NoReturn, TypeVar
 
 from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.distributed.store import Store, pauses, within
+from hf_ddp_ext.errors import PREEMPTED_EXIT_CODE
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.local_peers import LocalPeers
 from hf_ddp_ext.monitor.report import Report, without_blocking
-from hf_ddp_ext.monitor.signals import PREEMPTED_EXIT_CODE
 
 T = TypeVar("T")
 

@@ -14,19 +14,11 @@ from types import FrameType, TracebackType
 
 from hf_ddp_ext.distributed.store import pauses
 
-PREEMPTED_EXIT_CODE = 143
 _INTERRUPT_SIGNAL: int = signal.SIGRTMIN + 8 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGURG", 0)
 _TICK_S = 0.2
 _HANDLER_PATIENCE_S = 0.5
 _QUIET = "hf_ddp_ext_is_quiet"
 _wakeup_fds: list[int] = []
-
-
-class Preempted(SystemExit):
-    """Raised on all ranks together when a SIGTERM has been acted on, and in an objective that it interrupts."""
-
-    def __init__(self) -> None:
-        super().__init__(PREEMPTED_EXIT_CODE)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search import choices
+from hf_ddp_ext.search.study import choices
 
 if TYPE_CHECKING:  # SQLAlchemy takes 12 MiB on each rank, so it is loaded only for a database
     from sqlalchemy import Engine

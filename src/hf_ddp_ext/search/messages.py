@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hf_ddp_ext.monitor.report import Report
-from hf_ddp_ext.search.changes import Inputs
+from hf_ddp_ext.search.coordinator.changes import Inputs
 from hf_ddp_ext.search.goals import Goal
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hf_ddp_ext.distributed.store import Store, pauses
+from hf_ddp_ext.errors import Preempted
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.monitor.signals import Preempted
 from hf_ddp_ext.search.messages import Request, StudyCall, TrialCall
 
 Handler = Callable[[Request], object]

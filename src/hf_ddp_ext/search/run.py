@@ -11,19 +11,21 @@ import optuna
 
 from hf_ddp_ext.distributed.store import pauses
 from hf_ddp_ext.environments import network
+from hf_ddp_ext.errors import Preempted, RankFailure
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.monitor.report import RankFailure, Report
-from hf_ddp_ext.monitor.signals import Preempted
+from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search import compat, folders, journal_file, progress, recovery, rpc, storage
-from hf_ddp_ext.search.active_trial import ActiveTrial
-from hf_ddp_ext.search.changes import Inputs
-from hf_ddp_ext.search.coordinator import Coordinator
-from hf_ddp_ext.search.direction import Recognizer
+from hf_ddp_ext.search import compat, rpc
+from hf_ddp_ext.search.coordinator import progress
+from hf_ddp_ext.search.coordinator.changes import Inputs
+from hf_ddp_ext.search.coordinator.direction import Recognizer
+from hf_ddp_ext.search.coordinator.dispatch import Coordinator
 from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome, PausedState, Wait
 from hf_ddp_ext.search.options import Options
-from hf_ddp_ext.search.shared_trial import SharedStudy, SharedTrial
+from hf_ddp_ext.search.study import folders, journal_file, recovery, storage
+from hf_ddp_ext.search.worker.active_trial import ActiveTrial
+from hf_ddp_ext.search.worker.shared_trial import SharedStudy, SharedTrial
 
 
 def cut(hosts: list[str], size: int) -> list[list[int]]:

@@ -1,1 +1,1 @@
-"""Everything that knows transformers and accelerate. `patches.py` lists what is replaced on a Trainer, and why."""
+"""Training and evaluation on several ranks. It knows transformers and accelerate, and nothing of searches."""

@@ -13,10 +13,11 @@ from hf_ddp_ext import masking
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import hub_push, notes, patches, strategies, trial_trainers
+from hf_ddp_ext.trainer import notes, patches, strategies
 from hf_ddp_ext.trainer.compat import loaders
-from hf_ddp_ext.trainer.evaluation import Evaluation, SharedMetrics, share_metrics
-from hf_ddp_ext.trainer.training import Training
+from hf_ddp_ext.trainer.evaluation.loop import Evaluation, SharedMetrics, share_metrics
+from hf_ddp_ext.trainer.training.loop import Training
+from hf_ddp_ext.tuning import hub_push, trial_trainers
 
 T = TypeVar("T")
 

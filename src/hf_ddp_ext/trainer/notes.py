@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from transformers import Trainer
 
-from hf_ddp_ext.trainer.eval_tallies import BatchMean
-from hf_ddp_ext.trainer.resume_state import LoaderState
+from hf_ddp_ext.trainer.checkpoint.resume_state import LoaderState
+from hf_ddp_ext.trainer.evaluation.eval_tallies import BatchMean
 
 
 @dataclass

@@ -10,9 +10,10 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from hf_ddp_ext.cli.study.errors import UsageError
+from hf_ddp_ext.errors import DamagedJournal
 from hf_ddp_ext.log import nearest
-from hf_ddp_ext.search import journal_file
-from hf_ddp_ext.search.describe import short
+from hf_ddp_ext.search.study import journal_file
+from hf_ddp_ext.search.study.describe import short
 
 CONNECT_LIMIT_S = 10
 _SUFFIXES = (".log", ".journal", ".db", ".sqlite", ".sqlite3")
@@ -24,7 +25,7 @@ def existing_study(location: str, name: str | None, writing: bool) -> Iterator[o
     try:
         storage = _database(_url(location)) if "://" in location else _file(Path(location).expanduser(), writing)
         yield optuna.load_study(study_name=_choose(optuna.get_all_study_names(storage), name), storage=storage)
-    except journal_file.DamagedJournal as error:
+    except DamagedJournal as error:
         raise UsageError(str(error)) from None
     except OSError as error:
         raise UsageError(f"{error}. Check the path and its permissions.") from None

@@ -14,7 +14,7 @@ from plotly.graph_objects import Figure
 
 from hf_ddp_ext.cli.study.summary import Summary, scores_of
 from hf_ddp_ext.search import compat
-from hf_ddp_ext.search.describe import printable, short
+from hf_ddp_ext.search.study.describe import printable, short
 
 MOST_CURVES = 100
 _BEST, _COMPLETE, _UNFINISHED = "#e8710a", "#1f77b4", "#9aa0a6"

@@ -10,7 +10,7 @@ import optuna
 from hf_ddp_ext.cli.study import status
 from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.cli.study.summary import Summary
-from hf_ddp_ext.search.describe import PAGE_MARK, printable
+from hf_ddp_ext.search.study.describe import PAGE_MARK, printable
 
 # The browser itself then refuses any request that the page might make.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"

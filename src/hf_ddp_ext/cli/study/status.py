@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from hf_ddp_ext.cli.study.summary import RunningJob, Summary, values_of
 from hf_ddp_ext.log import name_ranks, table
-from hf_ddp_ext.search.describe import printable, short
+from hf_ddp_ext.search.study.describe import printable, short
 
 FORMAT_VERSION = 1
 MOST_ROWS = 20

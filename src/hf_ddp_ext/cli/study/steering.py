@@ -11,8 +11,9 @@ from optuna.trial import TrialState
 from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.cli.study.summary import running_jobs
 from hf_ddp_ext.log import nearest
-from hf_ddp_ext.search import choices, compat, jobs
-from hf_ddp_ext.search.describe import printable
+from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.study import choices, jobs
+from hf_ddp_ext.search.study.describe import printable
 
 
 def stop(study: optuna.Study) -> str:

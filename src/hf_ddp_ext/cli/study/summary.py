@@ -13,8 +13,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext import masking
 from hf_ddp_ext.cli.study.errors import UsageError
-from hf_ddp_ext.search import jobs, recovery
-from hf_ddp_ext.search.describe import best_trials, short
+from hf_ddp_ext.search.study import jobs, recovery
+from hf_ddp_ext.search.study.describe import best_trials, short
 
 STATES = ("complete", "pruned", "failed", "interrupted", "running", "paused", "abandoned", "waiting")
 _PLACE = re.compile(r"^Rank \d+ on \S+ failed in .*?: ")

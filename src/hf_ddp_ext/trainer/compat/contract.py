@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 from transformers.trainer_callback import CallbackHandler
 
+from hf_ddp_ext.errors import UnsupportedVersion
 from hf_ddp_ext.trainer.compat.state import TrainingPlan
 
 TESTED = "transformers 4.57 to 5.27 with accelerate 1.16"
@@ -68,15 +69,12 @@ _NEEDS: dict[str, list[tuple[type, str, str]]] = {
 }
 
 
-class UnsupportedVersion(RuntimeError):
-    """A private part of torch, transformers or accelerate is not as we know it."""
-
-    def __init__(self, problems: list[str]) -> None:
-        super().__init__(
-            f"hf_ddp_ext cannot work with transformers {transformers.__version__} and accelerate "
-            f"{accelerate.__version__}:\n" + "".join(f"  {problem}\n" for problem in problems) + f"It works with "
-            f"{TESTED}. Install one of those, or a newer hf_ddp_ext."
-        )
+def unsupported(problems: list[str]) -> UnsupportedVersion:
+    listed = "".join(f"  {problem}\n" for problem in problems)
+    return UnsupportedVersion(
+        f"hf_ddp_ext cannot work with transformers {transformers.__version__} and accelerate {accelerate.__version__}:"
+        f"\n{listed}It works with {TESTED}. Install one of those, or a newer hf_ddp_ext."
+    )
 
 
 def problems() -> Iterator[str]:
@@ -96,11 +94,11 @@ def problems() -> Iterator[str]:
 
 def as_plan(values: tuple[int, ...]) -> TrainingPlan:
     if len(values) != len(TrainingPlan._fields):
-        raise UnsupportedVersion(["uneven data: Trainer.set_initial_training_values returns something new"])
+        raise unsupported(["uneven data: Trainer.set_initial_training_values returns something new"])
     return TrainingPlan(*values)
 
 
 @functools.cache
 def check() -> None:
     if found := list(problems()):
-        raise UnsupportedVersion(found)
+        raise unsupported(found)

@@ -10,7 +10,7 @@ from transformers import Trainer
 
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import weights
+from hf_ddp_ext.trainer.checkpoint import weights
 from hf_ddp_ext.trainer.compat import state as internals
 
 

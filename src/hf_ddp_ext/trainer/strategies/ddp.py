@@ -12,11 +12,11 @@ from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.log import name_ranks, ranks_by_value, say_once
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import models
-from hf_ddp_ext.trainer.buffers import Buffers
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.ddp import Reducer
 from hf_ddp_ext.trainer.strategies.all_reduce import OP, AllReduceHook, average_gradients
 from hf_ddp_ext.trainer.strategies.base import Pass, Strategy
+from hf_ddp_ext.trainer.strategies.buffers import Buffers
 
 _WORDS_IN_A_ROW = 1024
 

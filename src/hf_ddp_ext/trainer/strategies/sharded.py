@@ -11,7 +11,8 @@ from transformers import Trainer
 from hf_ddp_ext.distributed import zero
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import notes, weights
+from hf_ddp_ext.trainer import notes
+from hf_ddp_ext.trainer.checkpoint import weights
 from hf_ddp_ext.trainer.compat import sharding
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.strategies.base import Strategy

@@ -1,1 +1,0 @@
-"""Running an unedited script in this process, with the package applied to its arguments and trainers."""

@@ -1,0 +1,1 @@
+"""Running and tuning scripts that nobody has edited for it."""

@@ -1,0 +1,1 @@
+"""Running a script in this process, with the package applied to its arguments and trainers."""

@@ -1,0 +1,103 @@
+"""Running a script or module in this process, as `python SCRIPT` or `python -m MODULE` would."""
+
+import builtins
+import functools
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import ModuleType
+
+from hf_ddp_ext.errors import SetupError
+from hf_ddp_ext.log import nearest
+
+SETTINGS_FILES = (".json", ".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class Script:
+    """A file's path, or a module's name."""
+
+    name: str
+    is_module: bool = False
+
+    @property
+    def words(self) -> list[str]:
+        return ["-m", self.name] if self.is_module else [self.name]
+
+    @property
+    def home(self) -> str:
+        """The folder that Python puts first on the import path."""
+        return os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.name))
+
+    def check(self) -> None:
+        """Raise SetupError if it does not exist. Nothing is imported, so a module's package is all that is checked."""
+        package = self.name.partition(".")[0]
+        if not self.is_module and self.name.lower().endswith(SETTINGS_FILES):
+            raise SetupError(
+                f"{self.name!r} stands where the Python script should be. Name the script first, and then its "
+                "arguments. A sweep file goes before the script: hf-ddp sweep SWEEP.yaml SCRIPT."
+            )
+        if self.is_module and self.name.endswith(".py") and os.path.isfile(self.name):
+            raise SetupError(f"{self.name!r} is a file, and not a module's name. Name it without -m.")
+        if not self.is_module and not os.path.exists(self.name):
+            raise SetupError(f"There is no script at {self.name!r}.")
+        if self.is_module and not (
+            package and (importlib.util.find_spec(package) or importlib.machinery.PathFinder.find_spec(package, [""]))
+        ):
+            raise SetupError(f"There is no module called {self.name!r}. Name a file without -m.")
+
+    def run(self, arguments: Sequence[str]) -> None:
+        """Run it as a new `__main__`, which stays in place afterwards for threads and exit handlers."""
+        sys.argv[:] = [self.name, *arguments]
+        _put_first_on_path(self.home)
+        if not self.is_module and pkgutil.get_importer(self.name):  # a folder or an archive with a __main__.py
+            runpy.run_path(self.name, run_name="__main__")
+            return
+        # runpy would take __main__ away again, and for a file would make sys.argv[0] and __file__ the same.
+        main = self._module() if self.is_module else self._file()
+        vars(main).update(__name__="__main__", __builtins__=builtins)
+        if isinstance(main.__loader__, SourceFileLoader):  # as Python does, without a cached copy
+            loader = main.__loader__
+            code = loader.source_to_code(loader.get_data(loader.path), loader.path)
+        else:
+            code = main.__loader__.get_code(main.__spec__.name)  # type: ignore[union-attr]
+        sys.modules["__main__"] = main
+        exec(code, vars(main))
+
+    def _file(self) -> ModuleType:
+        main, path = ModuleType("__main__"), os.path.abspath(self.name)
+        vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+        return main
+
+    def _module(self) -> ModuleType:
+        spec: ModuleSpec | None = _find(self.name)
+        if spec and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(f"{self.name}.__main__")
+        if spec is None:
+            raise SystemExit(f"There is no module called {self.name!r} that can be run.")
+        sys.argv[0] = spec.origin or self.name
+        return importlib.util.module_from_spec(spec)
+
+
+def _find(name: str) -> ModuleSpec:
+    """Import the module's packages one by one, and exit at the first name that does not exist."""
+    package, _, last = name.rpartition(".")
+    if package:
+        _find(package)
+    places = getattr(importlib.import_module(package), "__path__", []) if package else None
+    if places != [] and last and (spec := importlib.util.find_spec(name)):
+        return spec
+    known = [f"{package}.{each.name}" for each in pkgutil.iter_modules(places or [])]
+    raise SystemExit(f"There is no module called {name!r}.{nearest(name, known)}")
+
+
+@functools.cache
+def _put_first_on_path(folder: str) -> None:
+    """It takes the place of this command's own folder. Only once, since a script's imports may add to the path."""
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = folder

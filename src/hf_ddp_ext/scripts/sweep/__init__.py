@@ -1,0 +1,1 @@
+"""`hf-ddp sweep`: a search in which each trial runs a script."""

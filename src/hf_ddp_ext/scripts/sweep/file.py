@@ -1,0 +1,146 @@
+"""A sweep file, in the format of Weights & Biases. Reading one imports neither torch nor Optuna."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from hf_ddp_ext.errors import SweepFileError
+from hf_ddp_ext.scripts.run.script import Script
+from hf_ddp_ext.scripts.sweep import document, parameters
+from hf_ddp_ext.scripts.sweep.command import Command
+from hf_ddp_ext.scripts.sweep.document import Section
+from hf_ddp_ext.scripts.sweep.parameters import Choices, Parameter
+
+_KEYS = (
+    *("method", "parameters", "metric", "program", "command", "early_terminate", "run_cap", "name"),
+    *("description", "entity", "project"),  # these describe a sweep, and change nothing in it
+)
+
+
+@dataclass
+class Metric:
+    """What a trial is scored by."""
+
+    name: str = "eval_loss"
+    goal: str = "minimize"
+    target: float | None = None
+
+    @property
+    def spellings(self) -> list[str]:
+        """Trainer's names for it, the likeliest first. W&B calls `eval_loss` `eval/loss`, and `loss` `train/loss`."""
+        if self.canonical_name == "loss":  # never train_loss, which is the mean of the whole training, or eval_loss
+            return ["loss"]
+        joined = self.name.replace("/", "_", 1)
+        return list(dict.fromkeys([self.name, self.name.removeprefix("train/"), joined, f"eval_{self.name}"]))
+
+    @property
+    def canonical_name(self) -> str:
+        """The same for W&B's spelling and Trainer's."""
+        return self.name.removeprefix("train/").replace("/", "_", 1)
+
+    @property
+    def is_from_training(self) -> bool:
+        return self.name == "loss" or self.name.startswith("train/")
+
+    def is_reached_by(self, score: float) -> bool:
+        return self.target is not None and (score <= self.target if self.goal == "minimize" else score >= self.target)
+
+
+@dataclass
+class Hyperband:
+    """`early_terminate`. An iteration is one logging of the metric."""
+
+    first_band: int
+    eta: int
+    end: float
+    """No trial is stopped at or after this iteration."""
+    is_strict: bool
+
+
+@dataclass
+class SweepFile:
+    """Everything that a sweep file says."""
+
+    name: str
+    method: str
+    parameters: dict[str, Parameter]
+    metric: Metric
+    command: Command
+    hyperband: Hyperband | None
+    run_cap: int | None
+
+    @property
+    def searched(self) -> dict[str, Parameter]:
+        return {name: each for name, each in self.parameters.items() if not is_constant(each)}
+
+
+def is_constant(parameter: Parameter) -> bool:
+    return isinstance(parameter, Choices) and parameter.size == 1
+
+
+def read(path: Path) -> SweepFile:
+    try:
+        if path.suffix == ".py":
+            raise SweepFileError("This is a script. The sweep file comes first: hf-ddp sweep SWEEP.yaml SCRIPT.")
+        return _read(Section(document.load(path), "", _KEYS), path)
+    except SweepFileError as error:
+        raise SweepFileError(f"{path}: {error}") from None
+
+
+def _read(top: Section, path: Path) -> SweepFile:
+    method = top.choice("method", ("grid", "random", "bayes"))
+    if not (listed := list(parameters.read(top.values["parameters"])) if "parameters" in top else []):
+        raise top.wrong("parameters", "at least one flag with its values")
+    found = dict(listed)
+    for name, parameter in listed:
+        if found[name] is not parameter:
+            raise SweepFileError(f"The parameter {name!r} stands twice. Keep one.")
+        if method == "grid" and parameter.size is None:
+            raise SweepFileError(
+                f"A grid cannot walk the values of {name!r}. List its values, give it the distribution q_uniform, "
+                "or use the method random or bayes."
+            )
+        if name in ("output_dir", "output-dir") and not is_constant(parameter):
+            raise SweepFileError(f"{name} cannot be searched: each trial gets a folder of its own inside it.")
+        if name in ("token", "hub_token", "hub-token") and not is_constant(parameter):
+            raise SweepFileError(f"{name} cannot be searched, since the study would store its values. Give it one.")
+    command = Command.read(top)
+    if (script := command.script) and not script.is_module and not os.path.exists(script.name):
+        beside = path.parent / script.name
+        command.script = Script(str(beside)) if os.path.exists(beside) else script
+    return SweepFile(
+        top.text("name") if "name" in top else path.stem,
+        method,
+        found,
+        _metric(top),
+        command,
+        _hyperband(top),
+        top.whole("run_cap", above=0) if "run_cap" in top else None,
+    )
+
+
+def _metric(top: Section) -> Metric:
+    if "metric" not in top:
+        return Metric()
+    section = Section(top.values["metric"], "metric", ("name", "goal", "target"))
+    target = section.number("target") if "target" in section else None
+    return Metric(section.text("name"), section.choice("goal", ("minimize", "maximize"), "minimize"), target)
+
+
+def _hyperband(top: Section) -> Hyperband | None:
+    if "early_terminate" not in top:
+        return None
+    keys = ("type", "min_iter", "max_iter", "s", "eta", "strict")
+    section = Section(top.values["early_terminate"], "early_terminate", keys)
+    section.choice("type", ["hyperband"])
+    eta = section.whole("eta", 3, above=1)
+    if not isinstance(is_strict := section.values.get("strict", False), bool):
+        raise section.wrong("strict", "true or false")
+    end = section.whole("max_iter", above=1) if "max_iter" in section else math.inf
+    if "min_iter" in section:
+        return Hyperband(section.whole("min_iter", above=0), eta, end, is_strict)
+    if end == math.inf:
+        raise SweepFileError("early_terminate needs min_iter, or max_iter and s.")
+    bands = min(section.whole("s", above=0), 64)
+    return Hyperband(max(1, int(end) // eta**bands), eta, end, is_strict)

@@ -1,0 +1,409 @@
+"""The coordinator, on rank 0. It owns the study, hands trials to groups through `ask`, and records them by `tell`."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from hf_ddp_ext.distributed.store import Store
+from hf_ddp_ext.errors import SearchRefused, StudyRefused
+from hf_ddp_ext.log import logger
+from hf_ddp_ext.monitor.job import Job
+from hf_ddp_ext.monitor.report import Report, is_disk_full
+from hf_ddp_ext.monitor.status import Status
+from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.coordinator.changes import Changes, Inputs
+from hf_ddp_ext.search.coordinator.direction import Direction, Recognizer
+from hf_ddp_ext.search.coordinator.progress import Progress
+from hf_ddp_ext.search.coordinator.served_trial import Habits, ServedTrial
+from hf_ddp_ext.search.goals import Goal
+from hf_ddp_ext.search.halving.scheduler import Scheduler
+from hf_ddp_ext.search.halving.wave import Entry
+from hf_ddp_ext.search.messages import (
+    Finding,
+    Folder,
+    Leg,
+    NextTrial,
+    Order,
+    Outcome,
+    OwnRates,
+    PausedState,
+    Request,
+    RungReached,
+    StudyCall,
+    Wait,
+)
+from hf_ddp_ext.search.options import Options, directions_of
+from hf_ddp_ext.search.study import choices, folders, storage
+from hf_ddp_ext.search.study.describe import best_trials
+from hf_ddp_ext.search.study.recovery import TrialRecovery, record_of
+
+FREEING_LIMIT_S = 30.0
+"""How long a trial that has timed out gets to stop, before the job ends so that its launcher can restart it."""
+
+
+@dataclass
+class _Running:
+    """A trial that a group is working on, or several groups together."""
+
+    served: ServedTrial
+    order: Order
+    members: list[int]
+    family: str
+    timer: threading.Timer | None = None
+
+
+class Coordinator:
+    """There is one sampler, one pruner and one set of Optuna callbacks, and one thread at a time is inside them."""
+
+    def __init__(
+        self, study: optuna.Study, options: Options, job: Job, groups: list[list[int]], keys: Store, as_lines: bool
+    ) -> None:
+        self.study, self._options, self._job, self._groups, self._keys = study, options, job, groups, keys
+        self.failure: Report | None = None
+        self.error: BaseException | None = None
+        """The failure's exception, if the study's own code raised it."""
+        self.preempted = self._stopped = self._sampler_ran_out = False
+        self.habits = Habits()
+        self._own_rates: list[OwnRates] = []
+        self._started, self._began = 0, time.monotonic()
+        self._orders = self._changes = 0
+        self._running: dict[int, _Running] = {}
+        self._given: dict[int, Order] = {}
+        self._removed: dict[int, set[Folder | PausedState]] = {}
+        self._freed: dict[int, set[Folder]] = {}
+        self._lock = threading.RLock()
+        self.recovery = TrialRecovery(study, adopts=options.scheduler is not None)
+        self.recovery.open(job.progress)
+        total = min((each for each in (self.room(), compat.left_in_grid(study)) if each is not None), default=None)
+        self._progress = Progress(total and total + len(self.recovery.adopted), options.timeout, as_lines)
+        self.recovery.outlook = self._progress.outlook
+        deadline = None if options.timeout is None else self._began + options.timeout
+        self.scheduler = Scheduler(self, len(groups), deadline, self._wake) if options.scheduler else None
+
+    def check_study(self, inputs: Inputs | None, recognize: Recognizer | None) -> None:
+        """Refuse, before any trial, a stored study that has the wrong direction or was begun with other inputs."""
+        self._direction = Direction(self.study, self._options, recognize)
+        self._inputs = Changes(self.study, self._options.allow_changes)
+        if inputs:
+            self._inputs.hear(inputs)
+
+    def stop(self) -> None:
+        """Stand in for `study.stop`, which works only inside `study.optimize`. Grids end by calling it too."""
+        with self._lock:
+            self._stopped = True
+
+    def close(self) -> None:
+        with self._lock, suppress(Exception):  # the storage may be the reason for closing
+            for group in list(self._running):
+                self._settle(group, Outcome("preempted"), "the job was stopped")
+        self.recovery.close()
+        self._progress.close()
+
+    def handle(self, request: Request) -> object:
+        if isinstance(request, NextTrial):
+            with self._lock:
+                return self._next_trial(request)
+        with self._lock, storage.naming_faults(self.study):
+            if isinstance(request, StudyCall):
+                part = getattr(self.study, request.name)
+                return part(*request.args, **request.kwargs) if callable(part) else part
+            if isinstance(request, RungReached):
+                assert self.scheduler is not None
+                return self.scheduler.reach(request)
+            if isinstance(request, Finding):
+                self._hear(request)
+                return None
+            for running in self._running.values():
+                if running.served.trial.number == request.number:
+                    self._progress.hear(request)
+                    answer = running.served.answer(request)
+                    return False if request.name == "report_and_judge" and self._direction.misleads_pruner else answer
+            raise RuntimeError(f"Trial {request.number} has ended, and can no longer be asked.")
+
+    def _hear(self, finding: Finding) -> None:
+        if isinstance(finding, Goal):
+            self._direction.hear(finding)
+        elif isinstance(finding, Inputs):
+            self._inputs.hear(finding)
+        elif any(each.rates == finding.rates and each.drawn != finding.drawn for each in self._own_rates):
+            raise SearchRefused(
+                f"The search draws {finding.name!r} for learning_rate, but the optimizer has the rates {finding.rates} "
+                "whatever is drawn, so it changes nothing. Build the optimizer with the rate that was drawn."
+            )
+        elif finding.is_unread:
+            self._own_rates.append(finding)
+
+    # Giving out trials.
+
+    def _next_trial(self, request: NextTrial) -> Order | Wait | None:
+        group, outcome = request.group, request.outcome
+        try:
+            with storage.naming_faults(self.study):
+                if given := self._given.get(group):
+                    if outcome is None or outcome.key != given.key:
+                        return given  # another group has called for this one, or it was disturbed while it waited
+                    del self._given[group]
+                    if group in self._running:
+                        self._settle(group, outcome)
+                if self.scheduler is None:
+                    return self._start(self.serve(), request, [group]) if self.may_draw() else None
+                self.preempted |= self._job.preempted
+                work = None if self.failure or self.preempted else self.scheduler.next_leg(group)
+                if not isinstance(work, Entry):
+                    return work and Wait(self._changes, work.seconds)
+                assert work.served is not None and work.groups is not None
+                leg = Leg(len(work.curve.scores), work.kept)
+                return self._start(work.served, request, work.groups, leg, work.seconds_spent)
+        except BaseException as error:
+            place = Status(0, phase="the study (its storage, sampler or callbacks)")
+            self._fail(Report.of_exception(place, error), error)
+            return None
+
+    def _wake(self) -> None:
+        if len(self._groups) > 1:
+            self._changes = self._keys.add("changes")
+
+    def room(self) -> int | None:
+        """Return how many more trials may be drawn, as far as the counts say."""
+        options = self._options
+        limits = [] if options.n_trials is None else [options.n_trials - self._started]
+        limits += [] if options.max_trials is None else [max(0, options.max_trials - self.recovery.counted())]
+        if hasattr(sampler := self.study.sampler, "trials_left"):  # the grid of a sweep file
+            limits.append(sampler.trials_left(self.study))
+        return min(limits, default=None)
+
+    def may_draw(self) -> bool:
+        options = self._options
+        if not self._stopped and self.recovery.was_asked_to_stop():
+            logger.info("`hf-ddp study stop` was run. The running trials will finish, and no new one starts.")
+            self.stop()
+        out_of_time = options.timeout is not None and time.monotonic() - self._began >= options.timeout
+        if self._stopped or self.failure or self.preempted or out_of_time or self._started == options.n_trials:
+            return False
+        self.recovery.look_for_dead_jobs()
+        if self.room() == 0 or compat.left_in_grid(self.study) == 0:
+            return False
+        if self._sampler_ran_out and not self.study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
+            return False
+        self.preempted = self._job.preempted
+        return not self.preempted
+
+    def serve(self, trial: optuna.Trial | None = None) -> ServedTrial:
+        """Draw a new trial, unless one is given."""
+        self._started += trial is None
+        return ServedTrial(trial or self.recovery.ask(), self.recovery, self.habits)
+
+    def _start(
+        self, served: ServedTrial, asker: NextTrial, groups: Sequence[int], leg: Leg | None = None, spent: float = 0
+    ) -> Order:
+        trial, record = served.trial, record_of(compat.frozen(self.study, served.trial))
+        members = [rank for group in groups for rank in self._groups[group]]
+        self._orders += 1
+        order = Order(
+            trial.number,
+            f"{record['job']}-{self._orders}",
+            directions_of(self.study),
+            record["token"],
+            **{key: record[key] for key in ("folders", "strangers", "reported") if key in record},
+            scales_steps=self.recovery.scales_steps,
+            wants_inputs=self._inputs.wants_more,
+            leg=leg,
+            wide=members if len(groups) > 1 else None,
+        )
+        losers, stale, beaten = self.losers(), self.stale(), self.beaten()
+        for group in groups:
+            removed = self._removed.setdefault(group, set())
+            new_losers, new_stale = [x for x in losers if x not in removed], [x for x in stale if x not in removed]
+            removed.update(new_losers, new_stale)
+            freed = self._freed.setdefault(group, set())
+            new_beaten = [folder for folder in beaten if folder not in freed]
+            freed.update(new_beaten)
+            self._given[group] = replace(order, losers=new_losers, stale=new_stale, beaten=new_beaten)
+        running = self._running[groups[0]] = _Running(served, order, members, order.key if order.wide else asker.family)
+        if self._options.trial_timeout:
+            self._after(running, self._options.trial_timeout - spent, self._time_out, groups[0])
+        return self._given[asker.group]
+
+    # Recording how they end.
+
+    def _settle(self, group: int, outcome: Outcome, why: str = "preempted (SIGTERM)") -> None:
+        running = self._running.pop(group)
+        served, number = running.served, running.served.trial.number
+        served.metrics = outcome.metrics or served.metrics
+        if running.timer:
+            running.timer.cancel()
+        if self.scheduler and outcome.end == "paused":
+            self.scheduler.paused(number)
+            return
+        ended = self._tell(served, outcome, why)
+        if self.scheduler:
+            value = ended.value if ended.state == TrialState.COMPLETE else None
+            self.scheduler.ended(number, value, bool(record_of(ended).get("replaced")))
+        self._call_back(ended)
+
+    def prune(self, served: ServedTrial) -> None:
+        self._call_back(self._tell(served, Outcome("pruned")))
+
+    def _tell(self, served: ServedTrial, outcome: Outcome, why: str = "") -> FrozenTrial:
+        """Record a trial as complete, pruned, failed or interrupted. A failure that is not caught ends the search."""
+        trial, report, attrs = served.trial, outcome.report, {}
+        state, values = TrialState.FAIL, None
+        is_others_fault = report is not None and (report == self.failure or report.is_interrupt)
+        is_others_fault |= report is not None and _is_no_fault_of_the_values(report.as_exception())
+        if report and report.verdict == "raise":
+            self._fail(report)
+        if outcome.end == "preempted" or is_others_fault:
+            self.preempted |= outcome.end == "preempted"
+            attrs["failure"] = (
+                f"Interrupted: {report.cause if report else why}. It runs again when the study is resumed."
+            )
+            self.recovery.note(trial, replaced=True)
+        elif report:
+            attrs |= {"failure": report.cause, "failed_rank": report.rank, "traceback": report.traceback}  # type: ignore[dict-item]
+        elif outcome.end == "pruned":
+            state = TrialState.PRUNED
+        elif problem := self._problem_with(outcome.values):
+            attrs["failure"] = problem
+        else:
+            state, values = TrialState.COMPLETE, outcome.values
+            if outcome.best_checkpoint:
+                self.recovery.note(trial, best=list(outcome.best_checkpoint))
+        metrics = (
+            {"metrics": _for_json(served.metrics)} if served.metrics and "metrics" not in served.users_attrs else {}
+        )
+        compat.set_attrs(self.study, trial, metrics | attrs, {})
+        was_stopped = self._stopped
+        ended = self.study.tell(trial, values, state)  # type: ignore[arg-type]
+        # A stop from inside `tell` is the sampler's. It takes an interrupted trial for done, but that must run again.
+        self._sampler_ran_out |= self._stopped and not was_stopped
+        self._stopped = was_stopped
+        if record_of(ended).get("replaced"):
+            self.recovery.queue_again(ended)
+        else:
+            self._progress.advance(self.study, ended)
+        return ended
+
+    def _call_back(self, ended: FrozenTrial) -> None:
+        for callback in self._options.callbacks or ():
+            callback(self.study, ended)
+
+    def _problem_with(self, values: list[float] | str) -> str | None:
+        wanted = len(self.study.directions)
+        if isinstance(values, list) and len(values) == wanted and not any(map(math.isnan, values)):
+            return None
+        shown = values[0] if isinstance(values, list) and len(values) == 1 else values
+        return f"The objective was {shown}, for {wanted} direction(s)."
+
+    def _fail(self, report: Report, error: BaseException | None = None) -> None:
+        """End the search, and the trials that other groups are running."""
+        if self.failure is None:
+            self.failure, self.error = report, error
+            for running in self._running.values():
+                self._job.cancel_trial(running.family, running.order.key, report)
+            self._wake()
+
+    # Trials that run too long, and deaths.
+
+    def _after(self, running: _Running, seconds: float, action: Callable[[int, _Running], None], group: int) -> None:
+        running.timer = threading.Timer(seconds, action, [group, running])
+        running.timer.name, running.timer.daemon = "hf_ddp_ext-trial-timeout", True
+        running.timer.start()
+
+    def _timeout_report(self, running: _Running) -> Report:
+        number, seconds = running.served.trial.number, self._options.trial_timeout
+        error = TimeoutError(f"Trial {number} was still running after trial_timeout={seconds:g} s.")
+        report = Report.of_exception(Status(running.members[0], trial=number), error)
+        report.cause, report.remedy, report.verdict = str(error), "Raise trial_timeout if it is only slow.", "timeout"
+        return report
+
+    def _time_out(self, group: int, running: _Running) -> None:
+        with self._lock:
+            if self._running.get(group) is running:
+                report = self._timeout_report(running)
+                self.recovery.note(running.served.trial, given_up=report.cause)
+                self._job.cancel_trial(running.family, running.order.key, report)
+                self._after(running, FREEING_LIMIT_S, self._give_up_on_ranks, group)
+
+    def _give_up_on_ranks(self, group: int, running: _Running) -> None:
+        if self._running.get(group) is running:
+            report = self._timeout_report(running)
+            report.kind, report.frozen = "hang", [rank for rank in running.members if rank != self._job.rank]
+            report.cause += f" Its ranks could not be freed within {FREEING_LIMIT_S:g} s."
+            report.remedy = "Start the job again, or use --max-restarts: the search goes on without that trial."
+            self._job.end(report)
+
+    def spare_trials_without(self, rank: int) -> None:
+        """The job is ending because of `rank`. Note that the other groups' trials are not to blame."""
+        for running in list(self._running.values()):
+            if rank not in running.members:
+                self.recovery.note(running.served.trial, spared=True)
+
+    # What may be removed from the disk.
+
+    def stale(self) -> list[PausedState]:
+        return self.scheduler.stale if self.scheduler else []
+
+    def losers(self) -> list[Folder]:
+        """Return the folders of finished trials whose checkpoints nothing needs any more."""
+        return [] if self._options.keep_checkpoints == "all" else self._losing_folders(lambda record: True)
+
+    def beaten(self) -> list[Folder]:
+        """Return the folders of trials that kept their weights as the best, and are the best no longer."""
+        return self._losing_folders(lambda record: "keeps_model_in" in record)
+
+    def _losing_folders(self, is_wanted: Callable[[Mapping[str, object]], bool]) -> list[Folder]:
+        winners = {trial.number for trial in best_trials(self.study)}
+        needed: set[str] = set()
+        finished: dict[Folder, None] = {}
+        for trial in self.study.get_trials(deepcopy=False):
+            record = record_of(trial)
+            names = record.get("folders", ())
+            if trial.number in winners or not trial.state.is_finished():
+                needed.update(names)
+            elif is_wanted(record):
+                finished |= dict.fromkeys(folders.of_record(record))
+        return [folder for folder in finished if folder.name not in needed]
+
+
+def _is_no_fault_of_the_values(error: BaseException) -> bool:
+    return is_disk_full(error) or isinstance(error, StudyRefused)
+
+
+def best_runs(study: optuna.Study, known_choices: Mapping[str, list[object]]) -> list[dict[str, Any]]:
+    """Describe the best trials as `BestRun` does. A choice that a storage has turned into a list is a tuple again."""
+
+    def original(name: str, value: object) -> object:
+        index = choices.position(known_choices.get(name, ()), value)
+        return value if index is None else known_choices[name][index]
+
+    return [
+        {
+            "run_id": str(trial.number),
+            "objective": trial.values if len(study.directions) > 1 else trial.value,
+            "hyperparameters": {name: original(name, value) for name, value in trial.params.items()},
+        }
+        for trial in best_trials(study)
+    ]
+
+
+def why_none_succeeded(study: optuna.Study) -> str:
+    causes: dict[str, list[int]] = {}
+    for trial in study.get_trials(deepcopy=False):
+        cause = trial.user_attrs.get("failure") if trial.state == TrialState.FAIL else None
+        causes.setdefault(cause or trial.state.name.lower(), []).append(trial.number)
+    lines = [f"\n  trial {', '.join(map(str, numbers))}: {cause}" for cause, numbers in list(causes.items())[:10]]
+    return "No trial succeeded." + ("".join(lines) or " None ran: check n_trials, max_trials and timeout.")
+
+
+def _for_json(metrics: Mapping[str, object]) -> dict[str, object]:
+    def plain(value: object) -> object:
+        return value if isinstance(value, int | float) and math.isfinite(value) else str(value)
+
+    return {name: plain(value) for name, value in metrics.items()}

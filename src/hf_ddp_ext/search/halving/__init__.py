@@ -1,0 +1,1 @@
+"""`scheduler="halving"`. Start at `promotion.py`, which has the rules."""

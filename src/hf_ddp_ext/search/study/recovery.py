@@ -1,0 +1,234 @@
+"""What we record in a study so that it outlives its job: who runs each trial, and what to run again.
+
+All of it is in system attributes, which Optuna ignores. Each trial and the study itself have a record under
+"hf_ddp_ext", and each job's lease is in the study under "hf_ddp_ext:job:ID".
+"""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import optuna
+import psutil
+from optuna.trial import FrozenTrial, TrialState
+
+from hf_ddp_ext.environments import network
+from hf_ddp_ext.log import logger, say_once, table
+from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.study import jobs
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 2
+MOST_TRIES = 3
+RENEW_S = 5.0
+LEASE_S = 60.0
+_RECORD = "hf_ddp_ext"
+_PASSED_ON = ("deaths", "folders", "roots", "strangers", "token", "scheduled")
+_INHERITED = ("grid_id", "search_space")
+
+
+def record_of(trial: FrozenTrial) -> dict[str, Any]:
+    record = dict(trial.system_attrs.get(_RECORD, {}))
+    if record.get("version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise ValueError(f"Trial {trial.number} was written by a newer hf_ddp_ext. Upgrade to go on with this study.")
+    return record
+
+
+class TrialRecovery:
+    """Signs this job's trials, and queues again those that a dead or preempted job left unfinished."""
+
+    def __init__(self, study: optuna.Study, adopts: bool = False) -> None:
+        self._study, self._id, self._adopts = study, uuid.uuid4().hex[:12], adopts
+        self.adopted: list[FrozenTrial] = []
+        """The paused trials of dead jobs, which go on in this one if it has the scheduler."""
+        self._lasting = not compat.is_in_memory(study)
+        self._first_seen: dict[str, tuple[float, float]] = {}
+        self._proven_alive: set[str] = set()
+        self._swept, self._asked = time.monotonic(), (0, 0.0)
+        self.outlook: Callable[[], Mapping[str, object]] = dict
+        """Returns how far this job is. It is put in the lease, for `hf-ddp study status`."""
+        self._closed = threading.Event()
+        self._renewer = threading.Thread(target=self._keep_renewing, name="hf_ddp_ext-lease", daemon=True)
+
+    def open(self, progress: Callable[[], None]) -> None:
+        """Take over what dead jobs left. Waits, at most for one lease, to learn whether a job elsewhere lives."""
+        trials = self._study.get_trials(deepcopy=False)
+        self.scales_steps = bool(self.first_of("scales_steps", not any(trial.intermediate_values for trial in trials)))
+        if not self._lasting:
+            for trial in trials:  # an earlier search in this process may have ended with an exception
+                if trial.state == TrialState.RUNNING and record_of(trial).get("paused"):
+                    self._bury(trial)
+            return
+        jobs.record_marked_ends(self._study)
+        while self._sweep():
+            say_once(
+                f"A trial is marked as running on another host. Waiting up to {LEASE_S:g} s to see if it is alive."
+            )
+            progress()
+            time.sleep(0.5)
+        trials = self._study.get_trials(deepcopy=False)
+        retried = {record_of(trial).get("retry_of") for trial in trials}
+        for trial in trials:  # a job may have died between failing a trial and queuing it again
+            if trial.state == TrialState.FAIL and record_of(trial).get("replaced") and trial.number not in retried:
+                self.queue_again(trial)
+        self._renewer.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._renewer.is_alive():
+            self._renewer.join()
+            try:
+                self._renew(ended=True)
+            except Exception:  # the storage may be the reason for closing
+                jobs.mark_end(self._study, self._id)
+
+    def look_for_dead_jobs(self) -> None:
+        if self._lasting and time.monotonic() - self._swept > RENEW_S:
+            self._sweep()
+
+    def was_asked_to_stop(self) -> bool:
+        return self._lasting and self._id in jobs.asked_to_stop(self._study)
+
+    def ask(self) -> optuna.Trial:
+        """Begin a trial and sign it. The lease says first that one is being begun, in case the job dies between."""
+        self._asked = (self._asked[0] + 1, time.time())
+        if self._lasting:
+            self._renew()
+            compat.fail_stale_trials(self._study)
+        trial = self._study.ask()
+        token = record_of(compat.frozen(self._study, trial)).get("token") or uuid.uuid4().hex[:12]
+        self.note(trial, job=self._id, asked=self._asked[0], token=token)
+        return trial
+
+    def note(self, trial: compat.AnyTrial, **facts: object) -> dict[str, Any]:
+        return _note(self._study, trial, facts)
+
+    def first_of(self, name: str, value: T) -> T:
+        """Return what the study has recorded under this name, which is `value` if it had nothing."""
+        record = compat.study_attrs(self._study).get(_RECORD, {})
+        if name not in record:
+            compat.set_study_attr(self._study, _RECORD, record | {"version": FORMAT_VERSION, name: value})
+        first: T = record.get(name, value)
+        return first
+
+    def compare_setup(self, setup: Mapping[str, str]) -> None:
+        """Warn if earlier jobs scored their trials with another model, other data or other fixed arguments."""
+        stored = self.first_of("setup", dict(setup)) if setup else {}
+        searched = {name for trial in self._study.get_trials(deepcopy=False) for name in trial.params}
+        names = [name for name in setup if name not in searched and stored.get(name, setup[name]) != setup[name]]
+        if names:
+            rows = [("", "the study", "this job"), *((name, stored[name], setup[name]) for name in names)]
+            logger.warning(
+                f"The study {self._study.study_name!r} was begun with other settings, so its trials' scores may not be "
+                f"comparable with this job's:\n{table(rows)}\nPass another study_name to keep them apart."
+            )
+
+    def counted(self) -> int:
+        """Trials toward max_trials. One that was interrupted and runs again counts once."""
+        trials = self._study.get_trials(deepcopy=False)
+        return sum(trial.state != TrialState.WAITING and not record_of(trial).get("replaced") for trial in trials)
+
+    def queue_again(self, trial: FrozenTrial) -> None:
+        record, attrs = record_of(trial), trial.system_attrs
+        passed_on: dict[str, Any] = {key: record[key] for key in _PASSED_ON if key in record}
+        reported = {str(step): value for step, value in trial.intermediate_values.items() if value - value == 0}
+        passed_on["reported"] = record.get("reported", {}) | reported
+        system = {key: attrs[key] for key in _INHERITED if key in attrs}
+        system[_RECORD] = {"version": FORMAT_VERSION, "retry_of": trial.number, **passed_on}
+        if params := attrs.get("fixed_params", {}) | trial.params:
+            system["fixed_params"] = params
+        user = {key: value for key, value in trial.user_attrs.items() if key != "failure"}
+        self._study.add_trial(optuna.trial.create_trial(state=TrialState.WAITING, user_attrs=user, system_attrs=system))
+
+    def _keep_renewing(self) -> None:
+        while not self._closed.wait(RENEW_S):
+            try:
+                self._renew()
+            except Exception as error:
+                say_once(f"The study's lease could not be renewed, so another job may take over its trials: {error}")
+
+    def _renew(self, ended: bool = False) -> None:
+        lease = {"version": FORMAT_VERSION, "machine": network.machine(), "pid": os.getpid(), "ended": ended}
+        lease |= {"born": psutil.Process().create_time(), "renewed": time.time(), "asked": list(self._asked)}
+        compat.set_study_attr(self._study, jobs.LEASE + self._id, {**lease, **self.outlook()})
+
+    def _sweep(self) -> bool:
+        """Fail and queue again the running trials of dead jobs. Returns whether some job's fate is still open."""
+        self._swept = time.monotonic()
+        running = self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
+        running = [trial for trial in running if record_of(trial).get("job") != self._id]
+        leases = jobs.leases(self._study) if running else {}
+        undecided = False
+        for trial in running:
+            owner = record_of(trial).get("job") or self._owner_of_unsigned(trial, leases)
+            if owner in leases and owner != self._id:
+                alive = self._is_alive(owner, leases[owner])
+                undecided |= alive is None
+                if alive is False:
+                    self._bury(trial, has_died=not leases[owner]["ended"])
+        return undecided
+
+    def _is_alive(self, owner: str, lease: dict[str, Any]) -> bool | None:
+        if (known := jobs.is_known_alive(lease)) is not None:
+            return known
+        renewed, since = self._first_seen.setdefault(owner, (lease["renewed"], time.monotonic()))
+        if renewed != lease["renewed"]:
+            self._first_seen[owner] = (lease["renewed"], time.monotonic())
+            self._proven_alive.add(owner)
+            return True
+        # Clocks may disagree, so an old date counts only after some renewals have been missed before our eyes.
+        watched = time.monotonic() - since
+        if watched > LEASE_S or (watched > 2.5 * RENEW_S and time.time() - renewed > LEASE_S):
+            return False
+        return True if owner in self._proven_alive else None
+
+    def _bury(self, trial: FrozenTrial, has_died: bool = True) -> None:
+        """A job that ended in order leaves a trial running if its disk was full. That uses up no try."""
+        record = record_of(trial)
+        if record.get("paused") and self._adopts:
+            self.note(trial, job=self._id)
+            self.adopted.append(compat.frozen(self._study, trial))
+            return
+        is_suspect = has_died and not (record.get("spared") or record.get("paused"))
+        deaths = record.get("deaths", 0) + is_suspect
+        end = "died" if has_died else "ended"
+        again = deaths < MOST_TRIES and "given_up" not in record
+        fate = "It runs again with the same values." if again else f"It is given up after {MOST_TRIES} tries."
+        fate = record.get("given_up", fate)
+        try:
+            self.note(trial, deaths=deaths, replaced=again)
+            compat.set_attrs(self._study, trial, {"failure": f"Interrupted: its job {end}. {fate}"}, {})
+            compat.mark_failed(self._study, trial)
+        except RuntimeError:
+            return  # another job was first
+        logger.warning(f"Trial {trial.number} was running when its job {end}. {fate}")
+        if again:
+            self.queue_again(compat.frozen(self._study, trial))
+
+    def _owner_of_unsigned(self, trial: FrozenTrial, leases: Mapping[str, Any]) -> str | None:
+        """Return the job that had just announced a trial and never signed one. Any other is a plain Optuna worker's."""
+        began = trial.datetime_start.timestamp() if trial.datetime_start else 0.0
+        records = map(record_of, self._study.get_trials(deepcopy=False))
+        signed = {(record.get("job"), record.get("asked")) for record in records}
+        for owner, lease in leases.items():
+            count, when = lease.get("asked", (0, 0.0))
+            if count and (owner, count) not in signed and -1 <= began - when <= 2:
+                return owner
+        return None
+
+
+def _note(study: optuna.Study, trial: compat.AnyTrial, facts: Mapping[str, object]) -> dict[str, Any]:
+    record = record_of(compat.frozen(study, trial)) | {"version": FORMAT_VERSION, **facts}
+    compat.set_attrs(study, trial, {}, {_RECORD: record})
+    return record
+
+
+def spare(study: optuna.Study, number: int, token: str) -> None:
+    """Note that a running trial was not the one that ended its job."""
+    trial = study.get_trials(deepcopy=False)[number]
+    if record_of(trial).get("token") == token:
+        _note(study, trial, {"spared": True})

@@ -1,0 +1,1 @@
+"""A trial, as the ranks that run it see it."""

@@ -1,0 +1,1 @@
+"""Reading batches, and keeping ranks with different amounts of data in step."""

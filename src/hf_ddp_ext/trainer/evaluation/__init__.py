@@ -1,0 +1,1 @@
+"""Evaluation and prediction in which each row counts once."""

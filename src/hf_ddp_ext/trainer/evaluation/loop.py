@@ -1,0 +1,340 @@
+"""Evaluation in which each row counts once, and the results are put together at the end.
+
+Trainer's loop runs the batches, but is given nothing to gather: each prediction step is recorded here instead.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import nn
+from transformers import EvalPrediction, Trainer
+from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
+
+from hf_ddp_ext.distributed.group import Group
+from hf_ddp_ext.errors import Preempted, RankFailure
+from hf_ddp_ext.log import say_once
+from hf_ddp_ext.monitor.job import Job
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search.worker import active_trial
+from hf_ddp_ext.trainer import models, notes, patches
+from hf_ddp_ext.trainer.compat import loaders
+from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.data.batches import BatchMeter, MicroBatch
+from hf_ddp_ext.trainer.data.random_state import RandomState
+from hf_ddp_ext.trainer.evaluation import eval_outputs, eval_tallies
+from hf_ddp_ext.trainer.evaluation.eval_batches import EvalBatches, Turn
+from hf_ddp_ext.trainer.evaluation.eval_outputs import OUTPUTS, Record
+from hf_ddp_ext.trainer.evaluation.eval_tallies import RoundSize, Tallies
+from hf_ddp_ext.trainer.strategies import Strategy
+from hf_ddp_ext.trainer.training.loss_probe import LossProbe
+from hf_ddp_ext.trainer.training.out_of_memory import Splitter, is_out_of_memory
+
+Metrics = dict[str, float]
+PredictionStep = Callable[..., tuple[torch.Tensor | None, object, object]]
+
+_METRIC_ROUNDS = 4
+_GATHER_BYTES = 32 << 20
+
+
+def share_metrics(group: Group, metrics: Metrics | None) -> None:
+    """Collective: put rank 0's metrics in place of each rank's own, which may hold its timings or random numbers."""
+    shared = group.broadcast_object("the metrics", metrics)
+    if shared is not metrics and isinstance(metrics, dict):
+        metrics.clear()
+        metrics.update(shared or {})
+
+
+class SharedMetrics:
+    """Trainer adds its timings to the loop's metrics, and then hands them to `log` or `on_predict`."""
+
+    def __init__(self, trainer: Trainer, group: Group) -> None:
+        self._trainer = trainer
+        self._group = group
+        self._unshared: Metrics | None = None
+
+    def evaluation_loop(self, original: Callable[..., EvalLoopOutput], *args: object, **kw: object) -> EvalLoopOutput:
+        output = original(*args, **kw)
+        self._unshared = output.metrics
+        return output
+
+    def publish(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        metrics = self._unshared
+        if metrics is None or not any(value is metrics for value in (*args, *kwargs.values())):
+            return original(*args, **kwargs)
+        self._unshared = None
+        share_metrics(self._group, metrics)
+        means = notes.of(self._trainer).batch_means
+        given = set(metrics)
+
+        def correct(logs: Metrics) -> Metrics:
+            return eval_tallies.corrections({key: logs[key] for key in logs.keys() - given}, means)
+
+        def on_log(stock: Callable[..., object], args: object, state: Any, control: object, logs: Metrics) -> object:
+            """By now a subclass's `log` has added its own metrics, and Trainer's has put them in the history."""
+            if corrected := correct(logs):
+                logs.update(corrected)
+                state.log_history[-1].update(corrected)
+            return stock(args, state, control, logs)
+
+        with Patcher() as patcher:
+            patcher.wrap(self._trainer.callback_handler, "on_log", on_log)
+            result = original(*args, **kwargs)
+        metrics.update(correct(metrics))  # the subclass may have passed on a copy
+        return result
+
+
+class Evaluation:
+    """One run of Trainer's evaluation loop. It is also the loader that the loop reads."""
+
+    def __init__(self, strategy: Strategy, job: Job, loader: loaders.Loader, keeps_outputs: bool) -> None:
+        self._strategy, self._job, self._group, self._loader = strategy, job, job.group, loader
+        self._trainer, self._notes, args = strategy.trainer, notes.of(strategy.trainer), strategy.trainer.args
+        self._meter = BatchMeter(self._trainer, training=False)
+        self._batches = EvalBatches(strategy, job, loader, self._meter)
+        self._splitter = Splitter(strategy, job, self._meter, "eval")
+        self._included = list(args.include_for_metrics)
+        self._by_batch = args.batch_eval_metrics and self._trainer.compute_metrics is not None
+        self._keeps_outputs = keeps_outputs or not args.batch_eval_metrics
+        self._own: deque[Record] = deque()
+        self._on_device: list[Record] = []
+        self._all: list[Record] = []
+        self._unscored: list[Record] = []
+        self._metrics: Metrics | None = None
+        self._saw_collectives = False
+        self._tallies = Tallies(self._trainer, job.group) if models.may_keep_tallies(self._trainer) else None
+        self._notes.batch_means = []
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self).get("_loader"), name)
+
+    def __len__(self) -> int:
+        if (length := self._batches.length()) is None:
+            raise TypeError("the evaluation data has no length")
+        return length
+
+    def run(self, loop: Callable[["Evaluation"], EvalLoopOutput], prefix: str) -> EvalLoopOutput:
+        trainer = self._trainer
+        with Patcher() as patcher:
+            patcher.callback(self._batches.end_workers)
+            patches.apply(patches.Scope.EVALUATION, self, self._strategy, patcher)
+            patcher.set(trainer.args, "include_for_metrics", [])
+            patcher.set(trainer.args, "average_tokens_across_devices", False)
+            patcher.callback(setattr, trainer.callback_handler, "eval_dataloader", self._loader)
+            self._gather_state = loaders.GatherState()
+            patcher.enter_context(self._gather_state.active())
+            extras = loop(self).metrics
+        self._job.position.mark("compute_metrics")
+        if self._by_batch:
+            self._score(is_over=True)
+        outputs = self._joined() if self._keeps_outputs else dict.fromkeys(OUTPUTS)
+        has_labels = outputs["predictions"] is not None and outputs["label_ids"] is not None
+        if not self._by_batch and trainer.compute_metrics is not None and has_labels:
+            self._metrics = trainer.compute_metrics(self._prediction(outputs))
+        metrics = dict(denumpify_detensorize(self._metrics or {}))
+        if (loss := self._mean_loss()) is not None:
+            metrics[f"{prefix}_loss"] = loss
+        named = {key: value for key, value in metrics.items() if key.startswith(f"{prefix}_")} | extras
+        named |= {f"{prefix}_{key}": value for key, value in metrics.items() if key not in named}
+        count = sum(record.rows for record in self._all)
+        return EvalLoopOutput(outputs["predictions"], outputs["label_ids"], named, count)
+
+    def __iter__(self) -> Iterator[object]:
+        job, args = self._job, self._trainer.args
+        job.position.mark("evaluation")
+        was_uneven = ran_copies = False
+        for number, turn in enumerate(self._batches, 1):
+            self._turn = turn
+            job.check()
+            was_uneven |= turn.is_uneven
+            ran_copies |= turn.place is None
+            if self._turn.batch is not None:
+                self._describe_round(self._turn)
+                yield self._turn.batch.data
+            if self._by_batch or (args.eval_accumulation_steps and number % args.eval_accumulation_steps == 0):
+                while self._on_device:
+                    self._on_device.pop().move_to_host()
+            if self._by_batch and number % (args.eval_accumulation_steps or _METRIC_ROUNDS) == 0:
+                self._gather()
+                self._score(is_over=False)
+            elif self._saw_collectives or not self._batches.ranks_run_freely:
+                self._stop_if_preempted()
+            elif job.preempted:
+                break
+        self._gather()
+        if self._tallies is not None:
+            self._settle_tallies(self._tallies, *self._group.any("the last rounds", [was_uneven, ran_copies]))
+
+    def _settle_tallies(self, tallies: Tallies, was_uneven: bool, ran_copies: bool) -> None:
+        """Collective: leave the trainer's tallies as stock would, and find the exact means for its log."""
+        if not was_uneven:
+            return
+        tallies.note_lists()
+        padded = self._batches.padded
+        are_stocks = padded is None and not ran_copies
+        if self._batches.stock_drops_uneven and not tallies.holds_rows():  # rows must match the predictions
+            tallies.restore()
+            are_stocks = True
+        elif padded is not None and tallies.need_padded_round():
+            tallies.restore()
+            self._turn = padded
+            self._describe_round(padded)
+            with RandomState.preserved(self._trainer.args.device):
+                self._run_turn()
+            are_stocks = True
+        self._notes.batch_means = tallies.means(are_stocks)
+
+    def _describe_round(self, turn: Turn) -> None:
+        """Let `gather_for_metrics` in user code drop the copies, as it drops stock's padding."""
+        self._gather_state.end_of_dataloader = turn.real_rows is not None or turn.is_last
+        self._gather_state.remainder = turn.real_rows or 0
+
+    def _stop_if_preempted(self) -> None:
+        if self._group.any("evaluation", [self._job.preempted])[0]:
+            raise Preempted
+
+    # One batch.
+
+    def count(self, original: Callable[..., torch.Tensor | None], samples: object, device: torch.device) -> object:
+        """Some versions of Trainer count a causal model's first label too, which would make its mean too small."""
+        count = original(samples, device)
+        if count is None or models.label_kind(self._trainer) == "unaligned":
+            return count
+        return torch.full((), max(self._piece.labels, 1), device=device)
+
+    def predict(
+        self, original: PredictionStep, model: nn.Module, inputs: object, *args: object, **kw: object
+    ) -> object:
+        turn = self._turn
+        self._step: PredictionStep = lambda data: original(model, data, *args, **kw)
+        with self._watching_tallies(turn):
+            records = self._run_turn()
+        if turn.place is not None:
+            self._own.extend(records)
+            self._on_device += records
+        return None, None, None
+
+    def _watching_tallies(self, turn: Turn) -> AbstractContextManager[None]:
+        if self._tallies is None or turn.batch is None:
+            return nullcontext()
+        if turn.is_uneven and (self._batches.padded or self._batches.stock_drops_uneven):
+            self._tallies.save()
+        size = RoundSize(turn.batch.rows, turn.batch.labels, is_copy=turn.place is None)
+        return self._tallies.watching(size, turn.is_uneven)
+
+    def _run_turn(self) -> list[Record]:
+        batch = self._turn.batch
+        assert batch is not None
+
+        def attempt(limit: int | None, is_repeat: bool) -> list[Record]:
+            pieces = self._meter.split(batch, limit, self._batches.reader.collate)
+            with self._splitter.guard(len(pieces) > 1):
+                return [self._run(piece) for piece in pieces]
+
+        before = self._group.collectives_started()
+        try:
+            records = self._splitter.run(batch, attempt)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if isinstance(error, RankFailure) or is_out_of_memory(error) or not self._batches.may_drop(batch):
+                raise
+            say_once(f"The short last batch is left out of evaluation (dataloader_drop_last), as it raised {error!r}.")
+            records = []
+        self._saw_collectives |= self._group.collectives_started() != before
+        self._notes.runs_collectives = self._saw_collectives or bool(self._notes.runs_collectives)
+        return records
+
+    def _run(self, piece: MicroBatch) -> Record:
+        trainer, self._piece = self._trainer, piece
+        data: Any = piece.data
+        data = send_to_device(data, trainer.args.device) if loaders.is_prepared(self._loader) else data
+        with LossProbe.if_needed(trainer, piece) or nullcontext() as probe:
+            loss, logits, labels = self._step(data)
+        if probe and loss is not None:
+            probe.conclude(loss)
+        if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+            logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        outputs = {"predictions": logits, "label_ids": labels}
+        if "inputs" in self._included:
+            outputs["inputs"] = data if self._by_batch else data[getattr(trainer.model, "main_input_name", "input_ids")]
+        mean = None if loss is None else loss.detach().mean()
+        return Record(self._turn.place or 0, piece.rows, piece.labels, mean, eval_outputs.without_views(outputs))  # type: ignore[arg-type]
+
+    # Putting the results together.
+
+    def _gather(self) -> None:
+        """Collective: move all ranks' new records to all ranks, a bounded amount at a time."""
+        self._group.barrier("the end of evaluation")  # it has no timeout, so a longer shard may take its time
+        self._stop_if_preempted()
+        arrived: list[Record] = []
+        self._on_device, has_more = [], True
+        while has_more:
+            part, size = [], 0
+            while self._own and size < _GATHER_BYTES:
+                part.append(self._own.popleft())
+                part[-1].move_to_host()
+                size += part[-1].size_in_bytes()
+            answers = self._group.all_gather_object(
+                "the results of evaluation", (list(map(vars, part)), bool(self._own))
+            )
+            arrived += [Record(**fields) for records, _ in answers for fields in records]
+            has_more = any(more for _, more in answers)
+        for record in arrived:
+            if self._by_batch and all(record.outputs[name] is not None for name in ("predictions", "label_ids")):
+                self._unscored.append(replace(record, outputs=dict(record.outputs)))
+            record.outputs = record.outputs if self._keeps_outputs else {}
+        self._all += arrived
+
+    def _by_round(self, records: list[Record]) -> list[list[Record]]:
+        """Group the records as stock would have gathered them: one batch of each rank."""
+        records.sort(key=lambda record: record.place)
+        return [list(group) for _, group in groupby(records, lambda record: record.place // self._group.size)]
+
+    def _score(self, is_over: bool) -> None:
+        """One round is held back, since compute_metrics must be told which is the last."""
+        rounds = self._by_round(self._unscored)
+        self._unscored = [] if is_over or not rounds else rounds.pop()
+        for records in rounds:
+            outputs = send_to_device(eval_outputs.join(records), self._trainer.args.device)
+            is_last = is_over and records is rounds[-1]
+            self._metrics = self._trainer.compute_metrics(self._prediction(outputs), compute_result=is_last)
+
+    def _prediction(self, outputs: dict[str, object]) -> EvalPrediction:
+        losses = outputs["losses"] if "loss" in self._included else None
+        return EvalPrediction(outputs["predictions"], outputs["label_ids"], outputs["inputs"], losses)
+
+    def _joined(self) -> dict[str, object]:
+        rounds = self._by_round(self._all)
+        if self._trainer.args.eval_do_concat_batches:
+            joined = eval_outputs.join(self._all, self._batches.order)
+        else:
+            parts = [eval_outputs.join(records) for records in rounds]
+            joined = {name: [part[name] for part in parts if part[name] is not None] or None for name in OUTPUTS}
+        return {name: eval_outputs.as_arrays(value) for name, value in joined.items()}
+
+    def _mean_loss(self) -> float | None:
+        by_row = self._group.any("the evaluation loss", [bool(self._notes.loss_is_by_row)])[0]
+        losses = [
+            (float(each.loss), each.rows if by_row else each.labels) for each in self._all if each.loss is not None
+        ]
+        if not losses:
+            return None
+        pairs = [pair for pair in losses if pair[1]]
+        finite = [pair for pair in pairs if math.isfinite(pair[0])]
+        if finite and len(finite) < len(pairs) and internals.filters_evaluation_loss(self._trainer):
+            if active_trial.current() is None:
+                say_once(
+                    "Batches with a NaN or infinite loss are left out of the evaluation loss (logging_nan_inf_filter)."
+                )
+                pairs = finite
+            else:
+                say_once(
+                    "An evaluation batch has a NaN or infinite loss. In a trial it is not left out, or a model that "
+                    "diverges could win. If the batch only has nothing to score, let your loss return 0 for it."
+                )
+        return sum(loss * weight for loss, weight in pairs) / sum(w for _, w in pairs) if pairs else math.nan

@@ -1,0 +1,1 @@
+"""One call of `train()`: its loop, its steps, and the decisions between them."""

@@ -1,0 +1,1 @@
+"""Where a Trainer meets a search. Start at `trial_callback.py`."""

@@ -1,0 +1,81 @@
+"""What the trainers of an objective show about the search: their inputs, their rates and their metrics."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from transformers import Trainer, TrainerState, TrainingArguments
+
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search.coordinator.changes import Inputs
+from hf_ddp_ext.search.goals import Metric
+from hf_ddp_ext.search.worker.active_trial import ActiveTrial, PrunedTogether
+from hf_ddp_ext.trainer.compat.loaders import Loader
+from hf_ddp_ext.trainer.data.train_data import is_presharded
+from hf_ddp_ext.tuning import scores
+from hf_ddp_ext.tuning.checks import fingerprint
+from hf_ddp_ext.tuning.checks.unused_fields import RateWatch
+
+# A value that goes into one of these arguments is taken not to choose the data or the model as well.
+_ONLY_FOR_TRAINING = (
+    *("learning_rate", "weight_decay", "warmup_steps", "warmup_ratio", "lr_scheduler_type", "optim", "max_grad_norm"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "label_smoothing_factor", "num_train_epochs", "max_steps"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps"),
+)
+
+
+class TrialChecks:
+    """Follows one trial of `optimize`. It keeps no trainer alive."""
+
+    def __init__(self, active: ActiveTrial) -> None:
+        self._active = active
+        self._inputs: Inputs | None = None
+        self._rates: RateWatch | None = None
+        self._logs: dict[int, tuple[TrainerState, TrainingArguments, list[Mapping[str, object]]]] = {}
+        active.evaluations = self._evaluations
+
+    def meet(self, trainer: Trainer) -> None:
+        """Collective. Call it for the first trainer only, since what later ones get may follow from its training."""
+        active, group = self._active, self._active.job.group
+        is_shard = group.size < active.job.size and is_presharded(trainer)
+        if not (active.order.wants_inputs and (active.options.may_be_continued or is_shard)):
+            return
+        parts = fingerprint.of_trainer(trainer, group)
+        if active.is_leader:
+            arguments = {
+                name: [each for each in _ONLY_FOR_TRAINING if getattr(trainer.args, each, None) == value]
+                for name, value in active.trial.drawn().items()
+            }
+            self._inputs = Inputs(parts, active.trial.number, arguments, group.members if is_shard else None)
+            active.trial.tell(self._inputs)
+
+    def evaluates(self, trainer: Trainer, data: Loader) -> None:
+        """Without an `eval_dataset`, the first data that is evaluated is the validation data."""
+        if self._inputs and data is not None and not self._inputs.parts[fingerprint.VALIDATION]:
+            self._inputs.parts[fingerprint.VALIDATION] = fingerprint.of_data(trainer, data)
+            self._active.trial.tell(self._inputs)
+
+    @contextmanager
+    def training(self, trainer: Trainer) -> Iterator[None]:
+        """Surround train()."""
+        with Patcher() as patcher:
+            watch = RateWatch(trainer, self._active, patcher)
+            patcher.set(self, "_rates", watch)
+            try:
+                yield
+            except PrunedTogether:
+                watch.conclude()
+                raise
+            watch.conclude()
+        self.note_metrics(trainer)
+
+    def training_begins(self) -> None:
+        if self._rates:
+            self._rates.begin()
+
+    def note_metrics(self, trainer: Trainer, unlogged: Mapping[str, object] | None = None) -> None:
+        """The state is kept, since a subclass's `evaluate` may log after Trainer's own has returned."""
+        _, _, extra = self._logs.setdefault(id(trainer.state), (trainer.state, trainer.args, []))
+        extra += [unlogged] if unlogged else []
+
+    def _evaluations(self) -> list[list[Metric]]:
+        return [scores.measured([*state.log_history, *extra], args) for state, args, extra in self._logs.values()]
