@@ -60,9 +60,9 @@ def schedule(curves: list[Losses], rungs: list[int], ranks: int) -> Result:
             block = next(filter(free.issuperset, blocks), None)
             if block and all(place != task.place for _, place, _ in running):
                 rung = len(known[task.place].scores)
-                leg = rungs[rung] - (rungs[rung - 1] if rung else 0)
-                seconds = leg / task.groups**0.7 + 1
-                steps, busy = steps + leg, busy + seconds * task.groups
+                segment = rungs[rung] - (rungs[rung - 1] if rung else 0)
+                seconds = segment / task.groups**0.7 + 1
+                steps, busy = steps + segment, busy + seconds * task.groups
                 free.difference_update(block)
                 heapq.heappush(running, (now + seconds, task.place, block))
         now, place, block = heapq.heappop(running)

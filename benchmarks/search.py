@@ -45,13 +45,14 @@ class Run(NamedTuple):
 
 
 def leave_out(part: str) -> None:
+    from hf_ddp_ext.search.halving import promotion
     from hf_ddp_ext.trainer.training import by_length
     from hf_ddp_ext.tuning import rungs
 
     owner, name, stand_in = {
         "cutting": (by_length, "cut", lambda trainer, batch, meter: [batch]),
         "skipping": (rungs, "_nothing_needs_evaluations", lambda trainer: False),
-        "widening": (halving, "_groups_for", lambda trials, groups: 1),
+        "widening": (promotion, "_groups_for", lambda trials, groups: 1),
     }[part]
     mock.patch.object(owner, name, stand_in).start()
 

@@ -181,7 +181,7 @@ assert (dict(vars(Trainer)), threading.active_count(), psutil.Process().net_conn
 assert "sqlalchemy" not in sys.modules
 sys.modules["ray"] = None
 try:
-    import hf_ddp_ext.ray
+    from hf_ddp_ext.ray import run
 except ImportError as error:
     print(error)
 """

@@ -1,5 +1,7 @@
 """The scheduler's cheaper steps give the loss and the gradient of the whole batch."""
 
+from functools import partial
+
 import optuna
 import pytest
 import torch
@@ -68,7 +70,7 @@ def test_a_scheduled_trial_trains_the_same_weights_on_fewer_tokens(ranks, build,
         settings = toys.SGD | {"per_device_train_batch_size": 5, "gradient_accumulation_steps": 2}
         trainer = searcher(lambda: build(), train=rows, evaluation=rows[:5], callbacks=[spy], **settings)
         with Patcher() as patcher:
-            patcher.wrap(torch.nn.functional, "embedding", count)
+            patcher.set(torch.nn.functional, "embedding", partial(count, torch.nn.functional.embedding))
             grid = optuna.samplers.GridSampler({"learning_rate": [toys.LR]})
             trainer.hyperparameter_search(rate_space, sampler=grid, **options)
         return end, sum(tokens)

@@ -1,20 +1,43 @@
 """What we assume of private parts of other libraries. CI runs this on the oldest and the newest versions."""
 
+from functools import partial, reduce
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 import torch
 from accelerate.state import GradientState
 from transformers import Trainer
 
 import toys
+from hf_ddp_ext import patches
 from hf_ddp_ext.distributed import compat as c10d
 from hf_ddp_ext.errors import UnsupportedVersion
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat as optuna_compat
-from hf_ddp_ext.trainer import patches
 from hf_ddp_ext.trainer.compat import contract, loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.ddp import Reducer
 from hf_ddp_ext.trainer.compat.loaders import Sharing
+
+ROWS = [patch for rows in patches.PATCHES.values() for patch in rows]
+
+
+def noting(called, name, original, *args, **kwargs):
+    called.append(name)
+    return original(*args, **kwargs)
+
+
+@pytest.mark.parametrize("name", sorted({patch.function for patch in ROWS}))
+def test_each_row_of_the_patch_table_names_one_function(name):
+    module, *path = name.split(".")
+    package = Path(patches.__file__).parent
+    files = [file.relative_to(package.parent).with_suffix("") for file in package.rglob(f"{module}.py")]
+    found = [
+        reduce(lambda owner, part: getattr(owner, part, None), path, import_module(".".join(file.parts)))
+        for file in files
+    ]
+    assert len([each for each in found if each is not None]) == 1
 
 
 def test_everything_we_need_is_there():
@@ -43,17 +66,15 @@ def test_stock_trainer_calls_the_hooked_methods_in_this_order(ranks):
     names += ["_maybe_log_save_evaluate", "_evaluate", "evaluate", "evaluation_loop", "prediction_step", "log"]
     names += ["_report_to_hp_search", "_determine_best_metric", "_save_checkpoint", "save_model", "_save"]
     names += ["_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state", "_load_best_model"]
-    assert {patch.target for patch in patches.PATCHES if patch.target.startswith("_")} == {
-        name
-        for name in [*names, "_load_from_checkpoint", "_load_rng_state", "_push_from_checkpoint"]
-        if name.startswith("_")
-    }
+    private = {patch.target.partition(".")[2] for patch in ROWS if patch.target.lower().startswith("trainer._")}
+    others = {"__init__", "_load_from_checkpoint", "_load_rng_state", "_push_from_checkpoint", "_get_output_dir"}
+    assert private == {name for name in names if name.startswith("_")} | others
 
     def body(rank):
         called, stock = [], toys.trainer(stock=True, **toys.KEEPING_BEST)
         with Patcher() as hooks:
             for name in names:
-                hooks.wrap(stock, name, lambda original, *a, name=name, **k: called.append(name) or original(*a, **k))
+                hooks.set(stock, name, partial(noting, called, name, getattr(stock, name)))
             stock.train()
         assert not set(names) & set(vars(stock))
         return list(dict.fromkeys(called))
@@ -65,7 +86,8 @@ def test_the_plan_has_epochs_first_and_steps_last(ranks):
     def body(rank):
         stock, plans = toys.trainer(stock=True, max_steps=-1, num_train_epochs=3, gradient_accumulation_steps=2), []
         with Patcher() as hooks:
-            hooks.wrap(stock, "set_initial_training_values", lambda plan, *a: plans.append(plan(*a)) or plans[0])
+            plan = stock.set_initial_training_values
+            hooks.set(stock, "set_initial_training_values", lambda *a: plans.append(plan(*a)) or plans[0])
             stock.train()
         return plans[0]
 
@@ -181,7 +203,7 @@ def test_optunas_private_state(tmp_path):
         study = optuna.create_study(storage=storage, sampler=optuna.samplers.GridSampler({"x": [1]}))
         assert optuna_compat.file_of(study) == file and optuna_compat.is_in_memory(study) == (file is None)
         trial = study.ask()
-        assert trial.suggest_int("x", 1, 1) and optuna_compat.running_trial(trial) == {"x": 1}
+        assert trial.suggest_int("x", 1, 1)
         optuna_compat.set_attrs(study, trial, {"user": 1}, {"system": 2})
         optuna_compat.set_study_attr(study, "study", 3)
         optuna_compat.mark_failed(study, optuna_compat.frozen(study, trial))

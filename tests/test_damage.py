@@ -18,6 +18,7 @@ import damage
 import toys
 from hf_ddp_ext import PruningCallback, cli, optimize
 from hf_ddp_ext.search.study import journal_file, recovery
+from hf_ddp_ext.search.study.records import TrialRecord
 from hf_ddp_ext.trainer.checkpoint import checkpoints
 from hf_ddp_ext.trainer.checkpoint.checkpoint_files import LIST_FILE
 
@@ -155,7 +156,7 @@ def test_a_full_disk_in_a_checkpoint_or_a_pause_interrupts_the_search(ranks):
             assert RATES[1] in scores(trials)
             failed = [trial for trial in trials if trial.state.name == "FAIL"]
             assert failed and all(trial.user_attrs["failure"].startswith("Interrupted") for trial in failed)
-            assert not any(recovery.record_of(trial).get("deaths") for trial in trials)
+            assert not any(TrialRecord.of(trial).deaths for trial in trials)
 
     ranks.run(body, deadline=180)
     assert toys.fired_at(ranks.folder)

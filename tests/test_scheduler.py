@@ -17,7 +17,7 @@ import hf_ddp_ext
 import toys
 from hf_ddp_ext import PruningCallback
 from hf_ddp_ext.search.halving import scheduler, time_plan
-from hf_ddp_ext.search.study.recovery import record_of
+from hf_ddp_ext.search.study.records import TrialRecord
 from hf_ddp_ext.search.study.storage import journal
 from toys import On, Regressor, close_to, rate_space, searcher, study_of, weights
 
@@ -33,7 +33,7 @@ def queued(rates=RATES, **options):
 
 
 def outcome(study):
-    ended = [trial for trial in study.trials if not record_of(trial).get("replaced")]
+    ended = [trial for trial in study.trials if not TrialRecord.of(trial).replaced]
     return {trial.params["learning_rate"]: (trial.state.name, trial.last_step) for trial in ended}
 
 
@@ -198,7 +198,7 @@ def test_decisions_and_sampled_values_do_not_depend_on_who_is_slow(ranks):
         sampler = optuna.samplers.TPESampler(seed=1, n_startup_trials=4)
         objective = objective_for(before=lambda rate: delay, max_steps=8)
         study = hf_ddp_ext.optimize(objective, 24, sampler=sampler, scheduler="halving", ranks_per_trial=1)
-        waves = [record_of(trial)["scheduled"]["wave"] for trial in study.trials]
+        waves = [TrialRecord.of(trial).scheduled["wave"] for trial in study.trials]
         first_wave_ended = max(trial.datetime_complete for trial in study.trials[:12])
         assert len(set(waves[:12])) == len(set(waves[12:])) == 1
         assert first_wave_ended <= study.trials[12].datetime_start
@@ -218,13 +218,13 @@ def test_a_search_that_is_killed_with_paused_trials_goes_on(ranks, how):
             queued(storage=journal(Path(storage)))
         options = {"storage": storage, "load_if_exists": True, "max_trials": len(RATES), "scheduler": "halving"}
         study = hf_ddp_ext.optimize(objective_for(before=before, dropout=0.3), **options)
-        deaths = [record_of(trial).get("deaths", 0) for trial in study.trials]
+        deaths = [TrialRecord.of(trial).deaths for trial in study.trials]
         return outcome(study), scores(study), len(study.trials), deaths[: len(RATES) - 1]
 
     ranks.launch(lambda rank: body(rank, dies=True))
     assert toys.fired_at(ranks.folder)
     stored = optuna.load_study(study_name="search", storage=journal(ranks.folder / "study.log"))
-    assert sum(trial.state.name == "RUNNING" and record_of(trial)["paused"] for trial in stored.trials) >= 5
+    assert sum(trial.state.name == "RUNNING" and TrialRecord.of(trial).paused for trial in stored.trials) >= 5
     resumed, unbroken = ranks.agreed(body), ranks.agreed(lambda rank: body(rank, storage="other.log"))
     assert resumed[:2] == unbroken[:2]
     assert resumed[2:] == (len(RATES) + 1, [0] * (len(RATES) - 1))

@@ -18,6 +18,7 @@ from hf_ddp_ext import optimize
 from hf_ddp_ext.environments import network
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.study import journal_file, recovery, storage
+from hf_ddp_ext.search.study.records import TrialRecord
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 
@@ -188,9 +189,7 @@ def test_a_death_costs_only_its_own_trial(ranks, deadly_rank, agent):
         trainer = toys.searcher(callbacks=[toys.On(step_end=step)], max_steps=60, eval_strategy="no")
         options = {"storage": "study.log", "load_if_exists": True, "ranks_per_trial": 1}
         trainer.hyperparameter_search(toys.rate_space, max_trials=3, **options)
-        return len(steps), [
-            recovery.record_of(trial).get("deaths", 0) for trial in toys.study_of(trainer).trials if trial.value
-        ]
+        return len(steps), [TrialRecord.of(trial).deaths for trial in toys.study_of(trainer).trials if trial.value]
 
     assert all(ranks.launch(lambda rank: body(rank, True), 3, agent=agent).codes)
     results = ranks.run(lambda rank: body(rank, False), 3)

@@ -97,7 +97,8 @@ def post_init(args: TrainingArguments, stock: Callable[[], None]) -> None:
     contract.check()
     _validate(args)
     try:
-        requested, alone = args.ddp_backend, not _set_up(args)
+        requested = args.ddp_backend
+        alone = not _set_up(args)
     except (SetupError, JoinError) as error:
         Report("start-up", str(error), "Correct this, and start the job again.").write(None, first=True)
         raise

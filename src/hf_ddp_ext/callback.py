@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import optuna
@@ -13,10 +12,13 @@ from transformers.trainer_utils import BestRun, TrainOutput
 
 from hf_ddp_ext.environments import detect
 from hf_ddp_ext.errors import SetupError
+from hf_ddp_ext.monitor import job as jobs
+from hf_ddp_ext.patching import apply_for_good
 from hf_ddp_ext.ray import worker
-from hf_ddp_ext.trainer import calls, patches
+from hf_ddp_ext.search.worker import active_trial
+from hf_ddp_ext.trainer import calls
 from hf_ddp_ext.trainer.compat import contract
-from hf_ddp_ext.tuning import search, trial_trainers
+from hf_ddp_ext.tuning import hub_push, search, trial_callback
 from hf_ddp_ext.tuning.pruning import MetricPruner
 
 
@@ -38,7 +40,7 @@ class DDPCallback(TrainerCallback):
         calls.job_for(args)
 
     def on_prediction_step(self, args: TrainingArguments, *unused: object, **kwargs: object) -> None:
-        calls.job_for(args).progress()
+        jobs.current().progress()
 
     def on_log(
         self,
@@ -70,7 +72,7 @@ class PruningCallback(MetricPruner):
 def _is_guarded(trainer: Trainer) -> bool:
     callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
     has_callback = any(isinstance(callback, DDPCallback | PruningCallback) for callback in callbacks)
-    return has_callback or trial_trainers.is_in_an_objective()
+    return has_callback or active_trial.current() is not None
 
 
 def _refuse_unrelated_copies(args: TrainingArguments) -> None:
@@ -120,4 +122,20 @@ def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwa
 @functools.cache
 def install() -> None:
     contract.check()
-    patches.wrap_entry_points(SimpleNamespace(**vars(calls) | {"train": _train, "search": _search}), _is_guarded)
+    functions = (_search, _train, calls.training_step, calls.evaluate, calls.predict, calls.evaluation_loop)
+    for function in (*functions, calls.save_model):
+        apply_for_good(Trainer, _for_our_trainers(function))
+    apply_for_good(Trainer, hub_push.push)
+
+
+def _for_our_trainers(function: Callable[..., object]) -> Callable[..., object]:
+    """`function` gets the trainer, then the stock method, and then the call's arguments."""
+
+    @functools.wraps(function)
+    def entry(original: Callable[..., object], trainer: Trainer, *args: object, **kwargs: object) -> object:
+        if not _is_guarded(trainer):
+            return original(trainer, *args, **kwargs)
+        trial_callback.join_trial(trainer)
+        return function(trainer, functools.partial(original, trainer), *args, **kwargs)
+
+    return entry

@@ -4,7 +4,6 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from types import ModuleType
 from typing import Any
 
 import optuna
@@ -12,7 +11,7 @@ import optuna
 from hf_ddp_ext.distributed import compat, start, zero
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor import job as jobs
-from hf_ddp_ext.patching import when_imported
+from hf_ddp_ext.patching import apply_for_good, when_imported
 from hf_ddp_ext.ray import worker
 from hf_ddp_ext.search.coordinator.dispatch import best_runs, why_none_succeeded
 from hf_ddp_ext.search.options import Options
@@ -68,19 +67,13 @@ def _watch_for_trainers() -> None:
     if "transformers.trainer" in sys.modules:
         _install()
     else:
-        when_imported("transformers.trainer", _install_with_first_trainer)
+        when_imported("transformers.trainer", lambda module: apply_for_good(module.Trainer, _install_first))
 
 
-def _install_with_first_trainer(module: ModuleType) -> None:
-    """Our own modules cannot be imported yet, since it may be one of them that is importing transformers."""
-    stock = module.Trainer.__init__
-
-    @functools.wraps(stock)
-    def init(*args: object, **kwargs: object) -> None:
-        _install()
-        stock(*args, **kwargs)
-
-    module.Trainer.__init__ = init
+def _install_first(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    """Our modules cannot be imported along with transformers, since it may be one of them that is importing it."""
+    _install()
+    original(*args, **kwargs)
 
 
 def _install() -> None:

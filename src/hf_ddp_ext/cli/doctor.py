@@ -17,7 +17,10 @@ from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import table
 
 FORMAT_VERSION = 1
-HEALTHY, BAD_SETUP, BAD_NETWORK, SELF_TEST_FAILED = 0, 1, 3, 4
+HEALTHY = 0
+BAD_SETUP = 1
+BAD_NETWORK = 3
+SELF_TEST_FAILED = 4
 _PACKAGES = ("hf_ddp_ext", "torch", "transformers", "accelerate", "optuna", "ray", "deepspeed")
 _TEST_BYTES = 8 << 20
 _TEST_LIMIT_S = 60
@@ -225,4 +228,4 @@ def _as_text(found: dict[str, Any]) -> str:
         rows = [(each["step"], each["outcome"], f"{each['seconds']:.1f} s", each["detail"]) for each in steps]
         lines += ["Self-test:", table(rows)]
     is_well = not found["problems"] and not tested and all(each["outcome"] == "ok" for each in steps or ())
-    return "\n".join(lines + ["No problems found."] * is_well)
+    return "\n".join([*lines, "No problems found."] if is_well else lines)

@@ -47,7 +47,8 @@ def make_parser(command: str) -> ArgumentParser:
     from torch.distributed import run
 
     parser = run.get_args_parser()
-    parser.prog, parser.usage = command, f"see `{command} --help`"
+    parser.prog = command
+    parser.usage = f"see `{command} --help`"
     parser.add_argument("--join-timeout", "--join_timeout", type=float, metavar="SECONDS")
     return parser
 
@@ -100,7 +101,8 @@ def _gathered(args: Namespace, limit: float, fewest: int, most: int) -> Iterator
         return
     if not 0 <= args.node_rank < most:
         raise SetupError(f"--node-rank {args.node_rank} contradicts --nnodes {args.nnodes}: use 0 to {most - 1}.")
-    host, port = args.master_addr, args.master_port or _DEFAULT_PORT
+    host = args.master_addr
+    port = args.master_port or _DEFAULT_PORT
     if args.rdzv_endpoint:
         from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
@@ -143,7 +145,8 @@ def _saying_whom_we_wait_for(endpoint: str, nodes: int) -> Iterator[None]:
     """An elastic rendezvous has no fixed members to check, so all we can say is that it is not complete."""
     import psutil
 
-    over, began = threading.Event(), time.monotonic()
+    over = threading.Event()
+    began = time.monotonic()
 
     def remind() -> None:
         while not over.wait(10 if time.monotonic() - began < 1 else 30) and not psutil.Process().children():

@@ -55,7 +55,8 @@ class CommandLine:
                 "each would start a job of its own. Leave out --nproc-per-node and torchrun's other flags, or start "
                 "one process on each host and pass --nnodes."
             )
-        self.flags.module, self.flags.training_script_args = True, [self.command, *words]
+        self.flags.module = True
+        self.flags.training_script_args = [self.command, *words]
         return launch.start(self.flags, f"hf-ddp {self.command}")
 
     def become_rank(self) -> None:
@@ -67,7 +68,8 @@ class CommandLine:
 
 def _end_of_flags(parser: ArgumentParser, words: list[str]) -> tuple[int, str | None]:
     """Return where the flags end, or the first unknown one. argparse would also examine the script's flags."""
-    known, index = flags_of(parser), 0
+    known = flags_of(parser)
+    index = 0
     while index < len(words) and words[index].startswith("-"):
         flag, equals, _ = words[index].partition("=")
         longer = [action for name, action in known.items() if parser.allow_abbrev and name.startswith(flag)]

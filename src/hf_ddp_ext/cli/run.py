@@ -26,7 +26,8 @@ def main(words: list[str]) -> int:
         line = CommandLine.parse("run", words, lambda parser: None)
         if not line.rest:
             raise SetupError("Name a script after the flags: hf-ddp run [FLAGS] SCRIPT [ARGS ...]")
-        script, arguments = Script(line.rest[0], line.flags.module), line.rest[1:]
+        script = Script(line.rest[0], line.flags.module)
+        arguments = line.rest[1:]
         script.check()
         if line.starts_ranks:
             return line.start_ranks([*script.words, *arguments])

@@ -15,7 +15,8 @@ import psutil
 
 from hf_ddp_ext.environments import network
 
-START_UP, STUCK_RANK = "start-up", "a stuck rank is named"
+START_UP = "start-up"
+STUCK_RANK = "a stuck rank is named"
 STEPS = (
     START_UP,
     "training equals one process",
@@ -92,8 +93,10 @@ def _environments(args: Namespace, count: int, gpus: int) -> list[dict[str, str]
 def _follow(ranks: list["subprocess.Popen[bytes]"], folder: Path, start_limit: float, stuck: int) -> list[Result]:
     results: list[Result] = []
     for index, step in enumerate(STEPS):
-        began, limit = time.monotonic(), start_limit if step == START_UP else STEP_LIMIT_S
-        path, is_late = folder / f"{index}.json", False
+        began = time.monotonic()
+        limit = start_limit if step == START_UP else STEP_LIMIT_S
+        path = folder / f"{index}.json"
+        is_late = False
         while not (path.exists() or is_late or all(rank.poll() is not None for rank in ranks)):
             time.sleep(0.05)
             is_late = time.monotonic() - began > limit
@@ -101,7 +104,8 @@ def _follow(ranks: list["subprocess.Popen[bytes]"], folder: Path, start_limit: f
         if path.exists():
             passed, detail = json.loads(path.read_text())
         elif is_late:
-            passed, detail = False, f"still running after {limit:g} s; {_last_words(output)}"
+            passed = False
+            detail = f"still running after {limit:g} s; {_last_words(output)}"
         else:
             is_named = f"because of rank {stuck} (hang)" in output or "stuck_on_purpose" in output
             passed = step == STUCK_RANK and is_named

@@ -16,7 +16,9 @@ from transformers import Trainer
 from hf_ddp_ext import DDPCallback, DDPTrainingArguments, PruningCallback, optimize
 
 Row = dict[str, torch.Tensor]
-_RATE, _BATCH, _STEPS = 0.1, 4, 5
+_RATE = 0.1
+_BATCH = 4
+_STEPS = 5
 
 
 class WrongResult(Exception):

@@ -82,10 +82,13 @@ def _read(line: CommandLine) -> "tuple[Script, SweepFile]":
 
     if not line.rest:
         raise SetupError("Name a sweep file after the flags: hf-ddp sweep [FLAGS] SWEEP.yaml [SCRIPT] [ARGS ...]")
-    file, rest = read(Path(line.rest[0])), line.rest[1:]
-    script, is_module = file.command.script, line.flags.module
+    file = read(Path(line.rest[0]))
+    rest = line.rest[1:]
+    script = file.command.script
+    is_module = line.flags.module
     if rest[:1] in (["-m"], ["--module"]):
-        is_module, rest = True, rest[1:]
+        is_module = True
+        rest = rest[1:]
     if rest and not rest[0].startswith("-"):
         script, rest = Script(rest[0], is_module), rest[1:]
     if script is None:

@@ -78,7 +78,8 @@ def loads(data: bytes | memoryview, receive: Callable[[torch.Tensor], None] | No
             return bytes(blobs[body[0] : body[1]])
         if kind == "pickle":
             return pickle.loads(blobs[body[0] : body[1]])
-        dtype, shape = getattr(torch, body[0]), body[1]
+        dtype = getattr(torch, body[0])
+        shape = body[1]
         if kind == "tensor" and body[2] != body[3]:
             return torch.frombuffer(bytearray(blobs[body[2] : body[3]]), dtype=dtype).reshape(shape)
         tensor = torch.empty(shape, dtype=dtype)

@@ -19,8 +19,6 @@ from hf_ddp_ext.patching import Patcher
 CAN_CUT_GLOO = sys.platform != "win32"
 _UNUSED_TAG = 0x7A11ED
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-# torch's own functions, while `keeping_default_group` has replaced them.
-_set_aside: dict[str, Callable[..., object]] = {}
 
 # A backend of torch's, such as ProcessGroupGloo or ProcessGroupNCCL. torch's stubs lack most of their methods.
 Backend = Any
@@ -81,12 +79,12 @@ def let_nccl_be_aborted() -> None:
 
 
 def init_process_group(backend: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-    hook, limit = sys.excepthook, timedelta(seconds=timeout)
+    hook = sys.excepthook
+    limit = timedelta(seconds=timeout)
     store.set_timeout(limit)  # NCCL connects in its first collective, by a read that has the store's timeout
     if "nccl" in backend:
         let_nccl_be_aborted()
-    init = _set_aside.get("init", dist.init_process_group)
-    init(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     # torch wraps the hook at each call, so tracebacks would gain one more "[rank0]:" with each group.
     if getattr(hook, "__name__", "") == "_distributed_excepthook":
         sys.excepthook = hook
@@ -98,7 +96,8 @@ def new_gloo(store: dist.Store, rank: int, size: int, timeout: float, address: s
     if address is None:
         return gloo(store, rank, size, timedelta(seconds=timeout))
     options = gloo._Options()
-    options._timeout, options._devices = timedelta(seconds=timeout), [gloo.create_device(hostname=address)]
+    options._timeout = timedelta(seconds=timeout)
+    options._devices = [gloo.create_device(hostname=address)]
     return gloo(store, rank, size, options)
 
 
@@ -141,29 +140,25 @@ def destroy_all_groups(aborted: bool) -> None:
             for backend in backends_of(group):
                 keep_if_stuck(backend)
     if dist.is_initialized():
-        _set_aside.get("destroy", dist.destroy_process_group)()
+        dist.distributed_c10d.destroy_process_group()  # `keeping_default_group` does not reach this name
 
 
 @contextmanager
 def keeping_default_group() -> Iterator[None]:
     """Make other code's calls to start and to destroy the default group do nothing while there is one."""
-    init, destroy = dist.init_process_group, dist.destroy_process_group
-
-    def init_unless_started(*args: Any, **kwargs: Any) -> None:
-        if not dist.is_initialized():
-            init(*args, **kwargs)
-
-    def destroy_unless_default(group: dist.ProcessGroup | None = None) -> None:
-        if group is not None and group is not dist.group.WORLD:
-            destroy(group)
-
     with Patcher() as patcher:
-        if not _set_aside:
-            _set_aside.update(init=init, destroy=destroy)
-            patcher.callback(_set_aside.clear)
-            patcher.set(dist, "init_process_group", init_unless_started)
-            patcher.set(dist, "destroy_process_group", destroy_unless_default)
+        patcher.apply(dist, _init_unless_started, _destroy_unless_default)
         yield
+
+
+def _init_unless_started(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    if not dist.is_initialized():
+        original(*args, **kwargs)
+
+
+def _destroy_unless_default(original: Callable[..., None], group: dist.ProcessGroup | None = None) -> None:
+    if group is not None and group is not dist.group.WORLD:
+        original(group)
 
 
 def broadcast_coalesced(tensors: list[torch.Tensor], source: int) -> None:

@@ -65,7 +65,8 @@ def concat_tensors(
     if any(each.dim() != rank for each in tensors):
         raise ValueError("tensors with different numbers of dimensions cannot be joined")
     shapes = [each.shape[1:] for each in tensors if len(each)] or [each.shape[1:] for each in tensors]
-    shape, dtype = [max(sizes) for sizes in zip(*shapes, strict=True)], tensors[0].dtype
+    shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    dtype = tensors[0].dtype
     fill = 0 if dtype == torch.bool or (padding < 0 and not dtype.is_signed) else padding
     result = torch.empty([sum(map(len, tensors)), *shape], dtype=dtype, device=device)
     end = len(result)

@@ -49,7 +49,9 @@ class Group:
     """Stands for torch's default process group, which it replaces after a failure and for parallel trials."""
 
     def __init__(self, store: Store, observer: Observer, rank: int, size: int) -> None:
-        self._store, self._observer, self._own = store, observer, rank
+        self._store = store
+        self._observer = observer
+        self._own = rank
         self.members = list(range(size))
         """The ranks in this group, by their number in the whole job."""
         self.name = "all.0"
@@ -143,7 +145,8 @@ class Group:
         self._connect_control(op)
         large: list[torch.Tensor] = []
         data = codec.dumps(value, large)
-        label, room = hashlib.sha256(op.encode()).digest()[:8], _HEADER_BYTES - 16
+        label = hashlib.sha256(op.encode()).digest()[:8]
+        room = _HEADER_BYTES - 16
         header = label + len(data).to_bytes(8, "little") + (data if len(data) <= room else b"")
         with self.waiting(op, "a gather"):
             headers = self._gather_bytes(header, _HEADER_BYTES)
@@ -310,7 +313,9 @@ class Group:
                 self._close_control(cut=True)
                 if keys.peek("broken"):
                     self._replace(following, self.members, broken=True)
-        self.name, self.ops, self.needs_recovery = following, 0, False
+        self.name = following
+        self.ops = 0
+        self.needs_recovery = False
         self._last_op = (0, self.collectives_started())
         return True
 
@@ -330,7 +335,8 @@ class Group:
 
     def regroup(self, family: str, members: list[int], op: str, everyone: Sequence[int], patient: bool) -> None:
         """Leave this group for a new one. It is collective over `everyone`, which may span several groups."""
-        self.name, self.ops = f"{family}.0", 0
+        self.name = f"{family}.0"
+        self.ops = 0
         with self._observer.waiting(op, everyone, patient):
             # Nobody closes its sockets while a peer may still be reading from them.
             self._count_to(f"{family.split('/')[0]}/regroup", len(everyone))
@@ -344,7 +350,10 @@ class Group:
             compat.abort_all_groups()
         compat.destroy_all_groups(broken)
         self.generation += 1
-        self.torch_group, self.members, self.aborted, self._warmed_up = None, members, False, False
+        self.torch_group = None
+        self.members = members
+        self.aborted = False
+        self._warmed_up = False
         store = self._store.under(f"{name}/torch").reconnect().for_torch()
         compat.init_process_group(self.backend, store, self.rank, self.size, self._timeout)
         self.torch_group = dist.group.WORLD

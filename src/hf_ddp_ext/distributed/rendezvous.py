@@ -74,7 +74,8 @@ class Rendezvous:
 
     def run(self) -> Membership:
         """Returns once all have come and every host reaches every other. Raises JoinError on all that came."""
-        self._began, self._next_note = time.monotonic(), _FIRST_NOTE_S
+        self._began = time.monotonic()
+        self._next_note = _FIRST_NOTE_S
         chosen = network.address_of(self.interface.split(",")[0]) if self.interface else None
         raw = self._reach_master()
         try:

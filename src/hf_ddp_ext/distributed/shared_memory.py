@@ -54,7 +54,8 @@ class SharedArena:
     """One block of memory for each rank, which all of them can see. After a failure, the ranks need a new one."""
 
     def __init__(self, group: Group, blocks: list[torch.Tensor], barrier: _PipeBarrier) -> None:
-        self._group, self._barrier = group, barrier
+        self._group = group
+        self._barrier = barrier
         # A block has a slot for each rank. A rank's own slot carries its result, and the others its contributions.
         self._slot_bytes = _BLOCK_BYTES // group.size // _ALIGNMENT * _ALIGNMENT
         self._slots = [block[: self._slot_bytes * group.size].view(group.size, -1) for block in blocks]
@@ -87,7 +88,8 @@ class SharedArena:
 
     def average(self, op: str, tensor: torch.Tensor) -> None:
         """Collective: replace a flat tensor by its mean over the ranks. Each rank adds up one part for everyone."""
-        group, rank = self._group, self._group.rank
+        group = self._group
+        rank = self._group.rank
         others = [peer for peer in range(group.size) if peer != rank]
         slots = [block.view(tensor.dtype) for block in self._slots]
         for index, piece in enumerate(tensor.split(self._slot_bytes // tensor.itemsize * group.size)):

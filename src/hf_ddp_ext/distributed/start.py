@@ -84,7 +84,8 @@ def start_group(
         store_is_reused=torchrun.agent_hosts_store(os.environ),
         on_one_host=place.is_on_one_host,
     )
-    joined, _attempt = join.run(), join.prefix.replace("/", ".")
+    joined = join.run()
+    _attempt = join.prefix.replace("/", ".")
     local_ranks = _local_ranks(joined.members)
     neighbours = sum(member["stack"] == network.network_stack() for member in joined.members)
     place = replace(place, local_rank=local_ranks[place.rank], local_size=place.local_size or neighbours)
@@ -145,7 +146,8 @@ def _give_up(place: Placement, interface: str | None) -> None:
 
 def export_existing_group() -> None:
     """Fill in the variables that accelerate reads, for a group that was started without them."""
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
     if "LOCAL_RANK" not in os.environ:
         found = mpi.detect(os.environ) or slurm.detect(os.environ)
         on_gpu = torch.cuda.is_available() and torch.cuda.current_device()

@@ -97,7 +97,8 @@ class Store:
 
     def peek(self, key: str, shape: object = object, remove: bool = False) -> Any:
         """Return the value, or None if there is none. `shape` is its type, as `shapes.fits` takes it."""
-        data, parts = self._get(key), []
+        data = self._get(key)
+        parts = []
         if data == _ABSENT:
             return None
         if mark := _IN_PARTS.fullmatch(data):

@@ -9,7 +9,8 @@ from hf_ddp_ext.distributed.group import Group
 def agree_on_ids(group: Group) -> None:
     """Collective: ZeRO-3 numbers parameters and modules from two counters, which parallel trials advance unequally."""
     offload = sys.modules.get("deepspeed.runtime.zero.parameter_offload")
-    parameters, modules = SimpleNamespace(param_id=0), [0]
+    parameters = SimpleNamespace(param_id=0)
+    modules = [0]
     if offload:
         parameters = sys.modules["deepspeed.runtime.zero.partition_parameters"].Init
         register = getattr(offload.DeepSpeedZeRoOffload, "_register_deepspeed_module", None)

@@ -22,11 +22,14 @@ def choose(hardware: Hardware, requested: str | None) -> tuple[str | None, str]:
     """The backend and the reason for it. None leaves the choice to accelerate."""
     against_nccl = _why_not_nccl(hardware)
     if hardware.accelerator not in (None, "cuda", "mps"):
-        default, reason = None, f"accelerate chooses for {hardware.accelerator}"
+        default = None
+        reason = f"accelerate chooses for {hardware.accelerator}"
     elif against_nccl:
-        default, reason = "gloo", against_nccl
+        default = "gloo"
+        reason = against_nccl
     else:
-        default, reason = "nccl", "each rank has a GPU of its own"
+        default = "nccl"
+        reason = "each rank has a GPU of its own"
     if requested is None:
         return default, reason
 

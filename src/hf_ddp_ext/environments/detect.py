@@ -34,7 +34,8 @@ def _innermost(env: Env) -> Placement | None:
     named = torchrun.detect(env)
     if named and torchrun.is_elastic(env):
         return named  # mpirun or srun may have started the agents, but not the ranks
-    by_mpi, by_slurm = mpi.detect(env), slurm.detect(env)
+    by_mpi = mpi.detect(env)
+    by_slurm = slurm.detect(env)
     if by_mpi and by_slurm and by_mpi.local_size is None:
         by_mpi = None  # srun's own PMI variables
     outer = by_mpi or by_slurm or kubeflow.detect(env)

@@ -47,10 +47,12 @@ def quote(env: Env, *names: str) -> str:
 
 def from_variables(env: Env, launcher: str, rank: str, size: str, local_rank: str, local_size: str) -> Placement | None:
     """Read a launcher that names its four numbers in four variables."""
-    own, count = number(env, rank), number(env, size)
+    own = number(env, rank)
+    count = number(env, size)
     if own is None or count is None:
         return None
-    local, local_count = number(env, local_rank), number(env, local_size)
+    local = number(env, local_rank)
+    local_count = number(env, local_size)
     if local == -1:
         local = None
     quoted = quote(env, rank, size, local_rank, local_size)

@@ -209,7 +209,9 @@ def _symptom(status: Status) -> str:
 
 def _stacks(statuses: Sequence[Status]) -> list[str]:
     def text(status: Status) -> str:
-        return "\n".join([f"in {status.where}" + ":" * bool(status.stack), *(f"  {line}" for line in status.stack)])
+        return "\n".join(
+            [f"in {status.where}:" if status.stack else f"in {status.where}", *(f"  {line}" for line in status.stack)]
+        )
 
     groups = ranks_by_value((status.rank, text(status)) for status in statuses)
     return [line for stack, ranks in list(groups.items())[:4] for line in f"{sentence(ranks)} {stack}".split("\n")]

@@ -69,7 +69,10 @@ class Job:
         store = replace(store, on_foreign=self._end_for_foreign_value)
         self._watcher: Watcher | None = None
         self._output_dir: str | None = None
-        self.store, self.rank, self.size, self.pid = store, rank, size, os.getpid()
+        self.store = store
+        self.rank = rank
+        self.size = size
+        self.pid = os.getpid()
         # If this rank serves the store, it must go on doing so when the first group is replaced.
         self._server = compat.default_store() if size > 1 else None
         self.group = Group(store, self, rank, size)
@@ -90,21 +93,25 @@ class Job:
         atexit.register(self._at_exit)
 
     def configure(self, output_dir: str | None, hang_timeout: float) -> None:
-        self._output_dir, self.is_configured = output_dir, True
+        self._output_dir = output_dir
+        self.is_configured = True
         if self._watcher:
-            self._watcher.shutdown.output_dir, self._watcher.hang_timeout = output_dir, hang_timeout
+            self._watcher.shutdown.output_dir = output_dir
+            self._watcher.hang_timeout = hang_timeout
 
     @contextmanager
     def call(self, name: str) -> Iterator[None]:
         """Surround a call that all ranks must make. If it raises on one rank, it raises on all."""
-        position, outer = self.position, self.position.call
+        position = self.position
+        outer = self.position.call
         # Between a trial and the calls that it makes stands the user's code, which may catch what they raise.
         if outer is not None and not self._trial_is_innermost:
             self.group.connect(name)
             yield
             return
         position.follow_this_thread()
-        position.call, self._recorded = name, None
+        position.call = name
+        self._recorded = None
         self._trial_is_innermost = self._exits_from_call = False
         position.mark(f"the start of {name}")
         try:
@@ -128,7 +135,8 @@ class Job:
                         raise
                     raise self._fail_together(error)  # noqa: B904
         finally:
-            position.call, self._trial_is_innermost = outer, outer is not None
+            position.call = outer
+            self._trial_is_innermost = outer is not None
             position.mark(f"the {'script' if outer is None else 'objective'}, after {name}")
 
     def _fail_together(self, error: BaseException) -> BaseException:
@@ -146,7 +154,8 @@ class Job:
             report = Report.of_exception(self.position.status(with_stack=False), error)
             report.verdict = verdict
             if isinstance(error, DifferentOperations):
-                report.kind, report.remedy = "deadlock", diagnosis.SAME_OPERATIONS
+                report.kind = "deadlock"
+                report.remedy = diagnosis.SAME_OPERATIONS
         if self.group.size > 1:
             with suppress(dist.DistError), self.waiting("the store", [0]):
                 report = self._announce(report)
@@ -256,13 +265,16 @@ class Job:
     @contextmanager
     def trial(self, number: int, key: str, classify: Callable[[BaseException], str]) -> Iterator[None]:
         """Surround a trial's objective. `key` names it for `cancel_trial`, and `classify` judges this rank's errors."""
-        self.position.trial, self._trial_key = number, key
-        self._classify, self._trial_is_innermost = classify, True
+        self.position.trial = number
+        self._trial_key = key
+        self._classify = classify
+        self._trial_is_innermost = True
         try:
             with interruptible(self._on_interrupt):
                 yield
         finally:
-            self._classify, self._trial_is_innermost = None, False
+            self._classify = None
+            self._trial_is_innermost = False
 
     @contextmanager
     def objective(self) -> Iterator[None]:
@@ -307,7 +319,8 @@ class Job:
             return
         self._cancelled = (key, report)
         timer = threading.Timer(_CANCEL_GRACE_S, self._free_cancelled_trial)
-        timer.name, timer.daemon = "hf_ddp_ext-cancel", True
+        timer.name = "hf_ddp_ext-cancel"
+        timer.daemon = True
         timer.start()
 
     def _free_cancelled_trial(self) -> None:
@@ -381,7 +394,8 @@ class Job:
     def waiting(
         self, op: str, ranks: Sequence[int], patient: bool = False, collective: str | None = None
     ) -> Iterator[None]:
-        position, group = self.position, self.group
+        position = self.position
+        group = self.group
         outer = position.wait
         position.wait = Wait(op, ranks, patient, group.name, group.ops, group.collectives_since_op(), collective)
         position.mark(position.phase)

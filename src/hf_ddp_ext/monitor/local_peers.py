@@ -22,7 +22,8 @@ from hf_ddp_ext.monitor.status import Status
 # faulthandler answers this in C, so it works while the GIL is held. Only Linux has signals that nobody else uses.
 _DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) and getattr(signal, "SIGRTMIN", 0) + 7
 _SLOT = 512
-POSITION, MEMORY = 0, 1
+POSITION = 0
+MEMORY = 1
 
 
 class StatusFile:
@@ -68,7 +69,8 @@ class LocalPeer:
     """Another rank's process on this machine, and its status file."""
 
     def __init__(self, pid: int, path: str) -> None:
-        self.path, self._oom_kills = Path(path), _oom_kills()
+        self.path = Path(path)
+        self._oom_kills = _oom_kills()
         try:
             self._process: psutil.Process | None = psutil.Process(pid)  # guards against a reused id
         except psutil.Error:
@@ -124,7 +126,9 @@ class LocalPeer:
             dump = self.path.read_bytes()[2 * _SLOT :].decode(errors="replace")
             if crash := re.search(r"Fatal Python error: (.*)", dump):
                 frames = stacks.of_dump(dump[crash.end() :], self.read().get("thread", 0))
-                status.crash, status.stack, status.crashed_in = crash[1], stacks.describe(frames), stacks.called(frames)
+                status.crash = crash[1]
+                status.stack = stacks.describe(frames)
+                status.crashed_in = stacks.called(frames)
                 status.foreign = stacks.collective_in(frames)
 
     def end(self) -> None:
@@ -147,7 +151,8 @@ class LocalPeers:
         self.refresh(store)
 
     def refresh(self, store: Store) -> None:
-        board, known = store.under(self._board), dict(self.by_rank)
+        board = store.under(self._board)
+        known = dict(self.by_rank)
         for index in range(len(known) + 1, board.add("count", 0) + 1):
             if not (card := board.peek(str(index), tuple[int, int, str])):
                 break

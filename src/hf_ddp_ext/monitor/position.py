@@ -29,7 +29,9 @@ class Position:
     """The call, trial, step and phase that this rank is in, and when it last made progress."""
 
     def __init__(self, rank: int, group: Group, box: StatusFile | None) -> None:
-        self._rank, self._group, self._box = rank, group, box
+        self._rank = rank
+        self._group = group
+        self._box = box
         self.follow_this_thread()
         self.call: str | None = None
         self.trial: int | None = None
@@ -76,14 +78,19 @@ class Position:
         return stacks.of_frame(compat.frame_of(self.thread))
 
     def status(self, with_stack: bool = True) -> Status:
-        wait, group = self.wait, self._group
+        wait = self.wait
+        group = self._group
         status = Status(self._rank, pid=os.getpid(), call=self.call, trial=self.trial, step=self.step, phase=self.phase)
-        status.quiet, status.left = self.clock - self.progressed, self.left
+        status.quiet = self.clock - self.progressed
+        status.left = self.left
         if wait:
-            status.op, status.group, status.ops = wait.op, wait.group, wait.ops
+            status.op = wait.op
+            status.group = wait.group
+            status.ops = wait.ops
             status.collective = wait.collective
         else:
-            status.group, status.ops = group.name, group.ops
+            status.group = group.name
+            status.ops = group.ops
         status.last_op, status.collectives = wait.collectives if wait else group.collectives_since_op()
         if with_stack and status.quiet > 0.5:
             frames = self.frames()

@@ -83,7 +83,8 @@ class Report:
         if isinstance(error, KeyboardInterrupt):
             report.details = report.details[:2]
         report.traceback = masking.mask("".join(traceback.format_exception(error)))[-20_000:]
-        report.error_type, report.likeness = remote_exception.name_of(type(error)), remote_exception.describe(error)
+        report.error_type = remote_exception.name_of(type(error))
+        report.likeness = remote_exception.describe(error)
         report.reporter = status.rank
         return report
 

@@ -33,7 +33,9 @@ class Shutdown:
     """Ends this process, and through the store all the others, with one report."""
 
     def __init__(self, rank: int, size: int, peers: LocalPeers) -> None:
-        self._rank, self._size, self._peers = rank, size, peers
+        self._rank = rank
+        self._size = size
+        self._peers = peers
         self.output_dir: str | None = None
         self.has_begun = False
         self.before_exit: Callable[[int], None] | None = None
@@ -106,7 +108,7 @@ class Shutdown:
         exit_process(report)
 
     def _tell(self, report: Report) -> None:
-        """The others speak first, and then stay until the report is out: a launcher ends all ranks when one exits."""
+        """Print the report on one rank. The others wait for that, since a launcher ends all ranks when one exits."""
         first = report.reporter == self._rank
         report.write(self.output_dir, first)
         if not first:

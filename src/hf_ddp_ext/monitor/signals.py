@@ -31,7 +31,8 @@ def on_sigterm(action: Callable[[], None], tick: Callable[[], None]) -> Iterator
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    owner, previous = os.getpid(), signal.getsignal(signal.SIGTERM)
+    owner = os.getpid()
+    previous = signal.getsignal(signal.SIGTERM)
     was_handled = in_users_handler = False
 
     def listen(numbers: bytes) -> None:
@@ -173,7 +174,8 @@ class OutliveSigterm:
     """
 
     def __init__(self, then: Callable[[int], None] | None) -> None:
-        self._then, self._handlers = then, _handler_count(os.getpid())
+        self._then = then
+        self._handlers = _handler_count(os.getpid())
 
     def __call__(self, worker_id: int) -> None:
         if sys.platform != "win32":

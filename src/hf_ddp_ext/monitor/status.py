@@ -59,5 +59,6 @@ class Status:
 
     @property
     def where(self) -> str:
-        parts = [f"trial {self.trial}"] * (self.trial is not None) + [f"step {self.step}"] * (self.step is not None)
+        numbers = {"trial": self.trial, "step": self.step}
+        parts = [f"{name} {number}" for name, number in numbers.items() if number is not None]
         return ", ".join([*parts, self.phase])

@@ -23,7 +23,7 @@ from hf_ddp_ext.environments import torchrun
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor import diagnosis
 from hf_ddp_ext.monitor.local_peers import MEMORY, LocalPeers, StatusFile
-from hf_ddp_ext.monitor.position import Position
+from hf_ddp_ext.monitor.position import Position, Wait
 from hf_ddp_ext.monitor.report import Report, without_blocking
 from hf_ddp_ext.monitor.shutdown import Shutdown
 from hf_ddp_ext.monitor.status import Status
@@ -42,8 +42,12 @@ class Watcher:
     """Sends this rank's heartbeats, finds out why it waits, and frees it or ends the job when a peer has failed."""
 
     def __init__(self, store: Store, rank: int, size: int, group: Group, position: Position, box: StatusFile) -> None:
-        self._store, self._rank, self._size = store, rank, size
-        self._group, self._position, self._box = group, position, box
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._group = group
+        self._position = position
+        self._box = box
         self.hang_timeout = 0.0
         self.failure: tuple[str, Report] | None = None
         """The first failure in the group of that name."""
@@ -70,7 +74,8 @@ class Watcher:
         self._memory: dict[str, int] = {}
         self._launcher = psutil.Process(os.getppid()) if torchrun.is_elastic(os.environ) else None
         self._last_words: Callable[[Store], None] | None = None
-        self._quiet, self._stopped = threading.Event(), threading.Event()
+        self._quiet = threading.Event()
+        self._stopped = threading.Event()
         self._measure()
         self._beat(store)
         self._talker = threading.Thread(target=self._talk, name="hf_ddp_ext-heartbeat", daemon=True)
@@ -158,7 +163,8 @@ class Watcher:
     def _follow(self, report: Report, store: Store) -> None:
         if self._position.call is None and self._position.wait is None and report.kind == "exception":
             # Work that needs no peer, such as saving, may finish.
-            self.failure, self._fatal = (self._group.name, report), report
+            self.failure = (self._group.name, report)
+            self._fatal = report
         else:
             self.shutdown.follow(report, store)
 
@@ -174,30 +180,46 @@ class Watcher:
         threading.Thread(target=announce, name="hf_ddp_ext-preempted", daemon=True).start()
 
     def _judge(self, store: Store) -> None:
-        wait, me = self._position.wait, self._position.status()
-        if me.stack and not (wait or me.foreign):
-            self._seen_working_at = self._position.clock
-        elif me.foreign and self._seen_working_at > self._position.progressed:
-            self._position.progressed = self._seen_working_at  # the time before that was work, and no wait
-            return
-        may_be_queued = me.quiet > BEAT_S
-        waiting = wait or (me.call and (me.foreign or may_be_queued)) or self.socket_error
-        if not waiting or (me.quiet < BEAT_S and not self.socket_error):
-            self._seen.clear()
-            return
-        if not self.socket_error and not self._my_turn(store, me):
+        """If this rank has been waiting, find out why, and warn or end the job."""
+        wait = self._position.wait
+        me = self._position.status()
+        if not self._has_waited(me, wait) or not (self.socket_error or self._my_turn(store, me)):
             return
         ranks = wait.ranks if wait else self._group.members
         others = [self._read(rank, store.peek(f"status/{rank}", Status)) for rank in ranks if rank != self._rank]
         self._position.count_collectives_as_progress()
         if self._position.wait is not wait or self._position.clock - self._position.progressed < me.quiet:
             return  # it ended while we were reading
-        if may_be_queued:
+        if me.quiet > BEAT_S:
             diagnosis.infer_waits([me, *(other for other in others if other.group == me.group)])
         if not (wait or me.foreign or self.socket_error):
             store.delete(self._turn_key(me))  # this is a late rank, or none is
             return
         failure = self.failure[1] if self.failure and self.failure[0] == me.group else None
+        self._end_on_proof(store, me, others, failure)
+        if not self._lost_a_connection:
+            self._judge_stall(store, diagnosis.stall(me, others, patient=bool(wait and wait.patient)), failure)
+
+    def _has_waited(self, me: Status, wait: Wait | None) -> bool:
+        if me.stack and not (wait or me.foreign):
+            self._seen_working_at = self._position.clock
+        elif me.foreign and self._seen_working_at > self._position.progressed:
+            self._position.progressed = self._seen_working_at  # the time before that was work, and no wait
+            return False
+        may_be_queued = me.quiet > BEAT_S  # behind a collective on the device, which no stack shows
+        is_waiting = wait or (me.call and (me.foreign or may_be_queued))
+        if self.socket_error or (is_waiting and me.quiet >= BEAT_S):
+            return True
+        self._seen.clear()
+        return False
+
+    @property
+    def _lost_a_connection(self) -> bool:
+        error = self.socket_error
+        return error is not None and not re.search("timed out|timing out", error, re.IGNORECASE)
+
+    def _end_on_proof(self, store: Store, me: Status, others: list[Status], failure: Report | None) -> None:
+        """End the job if the statuses show that waiting cannot help."""
         if failure is None and (report := diagnosis.certain(me, others)):
             self.shutdown.end(report, store)
         if failure and any(
@@ -209,11 +231,11 @@ class Watcher:
         ):
             failure.details.append("Some ranks could not be freed from the collective that they were waiting in.")
             self.shutdown.end(replace(failure), store)
-        if self.socket_error and not re.search("timed out|timing out", self.socket_error, re.IGNORECASE):
-            if silent := [other for other in others if other.silent > diagnosis.SILENT_AFTER_S]:
-                self.shutdown.end(diagnosis.departure(silent[0], me), store)
-            return
-        stall = diagnosis.stall(me, others, patient=bool(wait and wait.patient))
+        silent = [other for other in others if other.silent > diagnosis.SILENT_AFTER_S]
+        if silent and self._lost_a_connection:
+            self.shutdown.end(diagnosis.departure(silent[0], me), store)
+
+    def _judge_stall(self, store: Store, stall: diagnosis.Stall | None, failure: Report | None) -> None:
         if stall is None:
             return
         self._stall = (stall.report, self._position.moves)
@@ -229,7 +251,8 @@ class Watcher:
 
     def _my_turn(self, store: Store, me: Status) -> bool:
         """One waiting rank of each group reads all statuses, and another takes over if it stops doing so."""
-        key, now = self._turn_key(me), self._position.clock
+        key = self._turn_key(me)
+        now = self._position.clock
         holder = store.peek(key, tuple[int, int])
         if holder != self._turn[0]:
             self._turn = (holder, now)
@@ -283,7 +306,8 @@ class Watcher:
         """Our own waits end by themselves when a peer fails. Other code's collectives need their connections cut."""
         if self.failure is None or self._position.call is None:
             return
-        (name, failure), now = self.failure, self._position.clock
+        (name, failure) = self.failure
+        now = self._position.clock
         if self._aborting_since and now - self._aborting_since > _ABORT_LIMIT_S:
             failure.details.append(f"The {self._group.backend} communicator could not be aborted.")
             self.shutdown.end(failure, None)
@@ -312,7 +336,10 @@ class Watcher:
             self.shutdown.end(
                 Report.about(me, "vanished", cause, "Start the job again, and resume from its checkpoint."), None
             )
+        self._judge_without_store()
 
+    def _judge_without_store(self) -> None:
+        """If the store does not answer and this rank waits, blame the store's host."""
         out_of_touch = self._position.clock - self._last_contact
         if not (self._store_error or out_of_touch > diagnosis.SILENT_AFTER_S):
             return

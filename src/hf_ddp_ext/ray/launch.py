@@ -11,6 +11,7 @@ from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.environments import capacity, network
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.ray import worker
+from hf_ddp_ext.ray.worker import node_types
 
 try:
     import pandas
@@ -99,11 +100,12 @@ def check_resources(scaling_config: ScalingConfig, wait_timeout: float = 600) ->
         ValueError: At once, with a table of the nodes, if they never can be.
         TimeoutError: If the resources are still busy, or not yet added, after `wait_timeout` seconds.
     """
-    workers, worker = scaling_config.min_workers, _needs(scaling_config)
+    workers = scaling_config.min_workers
+    worker = _needs(scaling_config)
     present = _present_nodes()
     possible = [
         capacity.Node(f"{name} (autoscaled, at most {'any number' if count < 0 else count})", resources, count)
-        for name, resources, count in worker.node_types()
+        for name, resources, count in node_types()
     ]
     largest = max(capacity.room(nodes, worker, scaling_config.placement_strategy) for nodes in (present, possible))
     layout = capacity.describe(present + possible, workers, worker)

@@ -14,6 +14,7 @@ import uuid
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -77,7 +78,8 @@ def _deliver(metrics: dict[str, Any], stored: Any) -> None:
     import ray
 
     context = _context()
-    rank, size = context.get_world_rank(), context.get_world_size()
+    rank = context.get_world_rank()
+    size = context.get_world_size()
     metrics = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in metrics.items()}
 
     def tell_listeners(controller: Any) -> None:  # runs in the controller, which need not have this package
@@ -122,20 +124,23 @@ def train(
     **kw: object,
 ) -> T:
     """Report each checkpoint to Ray, and go on from Ray's after a restart. A trial's checkpoints are its study's."""
-    call = None if jobs.current().in_trial else _count("train")
-    has_reporter = any(type(each).__name__ == "RayTrainReportCallback" for each in trainer.callback_handler.callbacks)
-
-    def on_event(original: Callable[..., object], event: str, *rest: object, **more: object) -> object:
-        control = original(event, *rest, **more)
-        if event == "on_save" and call is not None and not has_reporter:
-            _report_checkpoint(trainer, call)
-        return control
-
-    with Patcher() as patcher:
-        patcher.wrap(trainer.callback_handler, "call_event", on_event)
-        if call is not None:
-            resume_from_checkpoint = _checkpoint_of(call, patcher) or resume_from_checkpoint
+    if jobs.current().in_trial:
         return run(resume_from_checkpoint, trial, *args, **kw)
+    call = _count("train")
+    has_reporter = any(type(each).__name__ == "RayTrainReportCallback" for each in trainer.callback_handler.callbacks)
+    with Patcher() as patcher:
+        if not has_reporter:
+            patcher.apply(trainer, partial(_report_after_save, trainer, call))
+        return run(_checkpoint_of(call, patcher) or resume_from_checkpoint, trial, *args, **kw)
+
+
+def _report_after_save(
+    trainer: "Trainer", call: int, original: Callable[..., T], event: str, *args: object, **kwargs: object
+) -> T:
+    control = original(event, *args, **kwargs)
+    if event == "on_save":
+        _report_checkpoint(trainer, call)
+    return control
 
 
 def _checkpoint_of(call: int, stack: ExitStack) -> str | None:
@@ -154,7 +159,8 @@ def _report_checkpoint(trainer: "Trainer", call: int) -> None:
     """Collective. Each rank uploads the files that only it has, and Ray hears of the checkpoint when it is whole."""
     from ray.train import Checkpoint
 
-    group, state = jobs.current().group, trainer.state
+    group = jobs.current().group
+    state = trainer.state
     folder = Path(trainer.args.output_dir, f"checkpoint-{state.global_step}")
     name = group.broadcast_object("the name of Ray's checkpoint", _new_name())
     with tempfile.TemporaryDirectory() as own:
@@ -179,7 +185,8 @@ def _report_checkpoint(trainer: "Trainer", call: int) -> None:
 
 def keep_study(options: dict[str, Any]) -> None:
     """Give a search with no storage of its own one beside the run, so that a restart finishes the search."""
-    storage, number = _context().storage_context, _count("search")
+    storage = _context().storage_context
+    number = _count("search")
     if options.get("study") is not None:
         return
     if options.get("storage") is not None:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -64,10 +65,6 @@ def reopen(study: optuna.Study, trial: FrozenTrial) -> optuna.Trial:
     return optuna.Trial(study, trial._trial_id)
 
 
-def lies_in(distribution: optuna.distributions.BaseDistribution, value: float) -> bool:
-    return distribution._contains(value)
-
-
 def mark_failed(study: optuna.Study, trial: FrozenTrial) -> None:
     """Without telling the sampler, which would take a grid for finished."""
     study._storage.set_trial_state_values(trial._trial_id, TrialState.FAIL)
@@ -93,7 +90,8 @@ def set_direction(study: optuna.Study, direction: str) -> bool:
     Creating the study anew would give it and its running trials other ids, which samplers refuse.
     """
     storage: Any = study._storage
-    backend, directions = getattr(storage, "_backend", storage), [StudyDirection[direction.upper()]]
+    backend = getattr(storage, "_backend", storage)
+    directions = [StudyDirection[direction.upper()]]
     if isinstance(storage, optuna.storages.InMemoryStorage):
         storage._studies[study._study_id].directions = directions
     elif isinstance(backend, optuna.storages.RDBStorage):
@@ -266,7 +264,8 @@ def hide_other_bars(patcher: Patcher) -> None:
 
     Transformers' public switch would also hide the Hub's bars, and a long download would then be silent.
     """
-    transformers, datasets = sys.modules.get("transformers.utils.logging"), sys.modules.get("datasets")
+    transformers = sys.modules.get("transformers.utils.logging")
+    datasets = sys.modules.get("datasets")
     if transformers:
         patcher.set(transformers, "_tqdm_active", False)
     # A project's own module is often called datasets too.
@@ -288,10 +287,18 @@ def values_of_plain_trial(frame: FrameType | None) -> dict[str, object]:
 
 def redirect_stop(study: optuna.Study, stop: Callable[[], None], patcher: Patcher) -> None:
     """The study can still be pickled meanwhile, as Optuna callbacks often do."""
-    ours = ("stop", "__getstate__")
-    patcher.set(study, "stop", stop)
-    patcher.wrap(study, "__getstate__", lambda state: {key: value for key, value in state().items() if key not in ours})
+    patcher.apply(study, partial(_stop_search, stop), _state_without_patches)
+
+
+def _stop_search(stop: Callable[[], None], original: object) -> None:
+    stop()
+
+
+def _state_without_patches(original: Callable[[], dict[str, object]]) -> dict[str, object]:
+    return {key: value for key, value in original().items() if key not in ("stop", "__getstate__")}
 
 
 def become(study: optuna.Study, other: optuna.Study) -> None:
-    study._storage, study._study_id, study.study_name = other._storage, other._study_id, other.study_name
+    study._storage = other._storage
+    study._study_id = other._study_id
+    study.study_name = other.study_name

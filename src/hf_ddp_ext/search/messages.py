@@ -21,7 +21,7 @@ class Order:
     """It marks the trial's folders as its own, and stays the same when the trial is tried again."""
     folders: list[str] = field(default_factory=list)
     """The folders of earlier tries, relative to `output_dir`."""
-    strangers: list[str] = field(default_factory=list)
+    foreign_checkpoints: list[str] = field(default_factory=list)
     """Checkpoints in those folders that belong to another study, as format 1 recorded them."""
     reported: dict[str, float] = field(default_factory=dict)
     """The intermediate values of earlier tries, by step."""
@@ -33,7 +33,7 @@ class Order:
     """Folders that hold the weights of a trial that is no longer the best."""
     wants_inputs: bool = False
     """The coordinator wants to hear what the trial trains on."""
-    leg: "Leg | None" = None
+    segment: "Segment | None" = None
     """It is None without the scheduler."""
     stale: list["PausedState"] = field(default_factory=list)
     """Paused states that nothing needs any more."""
@@ -42,13 +42,13 @@ class Order:
 
 
 @dataclass
-class Leg:
+class Segment:
     """The part of a trial that lies before its next pause."""
 
     rung: int
     """The next rung at which the scheduler wants a score."""
     kept: int | None
-    """The rung whose paused state the trial goes on from. Without one, it trains its earlier legs again."""
+    """The rung whose paused state the trial goes on from. Without one, it trains its earlier segments again."""
 
 
 @dataclass(frozen=True)

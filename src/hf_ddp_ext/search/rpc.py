@@ -21,7 +21,9 @@ class Client:
 
     def __init__(self, store: Store, job: Job, direct: Handler | None) -> None:
         assert store.secret
-        self._store, self._job, self._direct = store, job, direct
+        self._store = store
+        self._job = job
+        self._direct = direct
 
     def call(self, request: Request) -> Any:
         """Raise what the coordinator raised, or RankFailure if this rank's group fails meanwhile. Not collective."""
@@ -55,7 +57,8 @@ class Server:
 
     def __init__(self, store: Store, handler: Handler) -> None:
         assert store.secret
-        self._store, self._handler = store, handler
+        self._store = store
+        self._handler = handler
         self._thread = threading.Thread(target=self._serve, name="hf_ddp_ext-study", daemon=True)
         self._thread.start()
 
@@ -64,7 +67,8 @@ class Server:
         self._thread.join()
 
     def _serve(self) -> None:
-        store, ticket = self._store.reconnect(), 1
+        store = self._store.reconnect()
+        ticket = 1
         while data := store.take(f"request/{ticket}"):
             store.set(f"answer/{ticket}", self._answer(data))
             ticket += 1

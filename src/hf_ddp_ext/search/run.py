@@ -67,7 +67,9 @@ class Search:
     """One call of a search. `output_dir` is where all trials have their folders, if that is known in advance."""
 
     def __init__(self, job: Job, options: Options, output_dir: str | None = None, as_lines: bool | None = None) -> None:
-        self._job, self._options, self._output_dir = job, options, output_dir
+        self._job = job
+        self._options = options
+        self._output_dir = output_dir
         self._as_lines = not progress.wants_bar(options.show_progress_bar, as_lines)
         self._name = f"search-{job.group.name}.{job.group.ops}"
         self._keys = job.store.under(self._name)
@@ -80,7 +82,8 @@ class Search:
 
         Call `raise_if_unfinished` afterwards.
         """
-        job, options = self._job, self._options
+        job = self._job
+        options = self._options
         if job.in_trial:
             raise RuntimeError("A search cannot run inside a trial of another search.")
         hosts = job.group.all_gather_object(
@@ -108,7 +111,8 @@ class Search:
         return self._share_study()
 
     def _open(self, patcher: Patcher, groups: list[list[int]], known: Known) -> rpc.Client:
-        options, job = self._options, self._job
+        options = self._options
+        job = self._job
         job.position.mark("opening the study")
         patcher.enter_context(progress.quiet_optuna())
         compat.hide_other_bars(patcher)
@@ -141,7 +145,8 @@ class Search:
         compat.tell_accelerate(job.group.rank, job.group.size)
 
     def _work(self, client: rpc.Client, objective: Callable[[ActiveTrial], object], index: int) -> None:
-        job, group = self._job, self._job.group
+        job = self._job
+        group = self._job.group
         outcome: Outcome | None = None
         stale = folders.StaleStates(self._output_dir)
         while True:
@@ -192,7 +197,8 @@ class Search:
 
     def _spare_own_trials(self, culprit: int) -> None:
         """The job is ending because of one rank. Record that other groups' trials must not lose a try for it."""
-        job, options = self._job, self._options
+        job = self._job
+        options = self._options
         if self._coordinator:
             self._coordinator.spare_trials_without(culprit)
         elif culprit == 0 and self._active and self._active.is_leader and 0 not in job.group.members:
@@ -202,11 +208,12 @@ class Search:
                 recovery.spare(study, self._active.trial.number, self._active.order.token)
 
     def _share_study(self) -> optuna.Study:
-        options, coordinator = self._options, self._coordinator
+        options = self._options
+        coordinator = self._coordinator
         own = coordinator and _Summary(
             compat.StudyCopy.of(coordinator.study, self._job.size > 1),
             *(coordinator.failure, coordinator.preempted, coordinator.losers(), coordinator.beaten()),
-            *(coordinator.stale(), coordinator.habits.choices),
+            *(coordinator.stale(), coordinator.traits.choices),
         )
         self.summary: _Summary = self._job.group.broadcast_object("the result of the search", own)  # type: ignore[assignment]
         study = coordinator.study if coordinator else self.summary.study.open()
@@ -221,7 +228,8 @@ class Search:
 
     def raise_if_unfinished(self) -> None:
         """Raise on every rank, naming the same first cause, if a failure or SIGTERM ended the search."""
-        job, report = self._job, self.summary.failure
+        job = self._job
+        report = self.summary.failure
         if report is not None:
             own = (self._coordinator and self._coordinator.error) or self._error
             raise job.leave_with(report, own if report.rank == job.rank else None)

@@ -1,8 +1,7 @@
 """What Trainer's entry points do for a trainer that holds the callback. Each gets the trainer and the stock method."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -13,77 +12,84 @@ from hf_ddp_ext import masking
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import notes, patches, strategies
+from hf_ddp_ext.trainer import strategies
 from hf_ddp_ext.trainer.compat import loaders
-from hf_ddp_ext.trainer.evaluation.loop import Evaluation, SharedMetrics, share_metrics
-from hf_ddp_ext.trainer.training.loop import Training
-from hf_ddp_ext.tuning import hub_push, trial_trainers
+from hf_ddp_ext.trainer.evaluation.loop import Evaluation
+from hf_ddp_ext.trainer.evaluation.metrics import Metrics, SharedMetrics, share_metrics
+from hf_ddp_ext.trainer.session import Resume, TrainerSession
+from hf_ddp_ext.trainer.training.call import TrainCall
 
 T = TypeVar("T")
 
 
-def job_for(args: TrainingArguments) -> Job:
+def job_for(args: TrainingArguments, output_dir: str | None = None) -> Job:
     job = jobs.current()
     limit = getattr(args, "ddp_hang_timeout", None)
-    job.configure(trial_trainers.root_of(args), args.ddp_timeout if limit is None else limit)
+    job.configure(output_dir or args.output_dir, args.ddp_timeout if limit is None else limit)
     return job
 
 
 @contextmanager
 def call(trainer: Trainer, name: str) -> Iterator[Job]:
     """Surround a call that all ranks must make."""
-    job = job_for(trainer.args)
+    trial = TrainerSession.of(trainer).trial
+    job = job_for(trainer.args, trial.root if trial else None)
     masking.remember(vars(trainer.args))
-    with job.call(name), trial_trainers.quiet_in_a_trial(trainer):
+    with job.call(name):
         builds_a_model = trainer.model_init is not None and name in ("train()", "hyperparameter_search()")
         strategies.choose(trainer, job.group).check_usable(builds_a_model)
-        trial_trainers.enter(trainer)
-        yield job
+        with trial.in_call() if trial else nullcontext():
+            yield job
 
 
 def train(
     trainer: Trainer,
     stock: Callable[..., TrainOutput],
-    resume_from_checkpoint: str | Path | bool | None = None,
+    resume_from_checkpoint: Resume = None,
     trial: object = None,
     ignore_keys_for_eval: list[str] | None = None,
     **options: object,
 ) -> TrainOutput:
-    with call(trainer, "train()") as job, trial_trainers.training(trainer, resume_from_checkpoint) as resume:
-        training = Training(strategies.choose(trainer, job.group), job, trial, ignore_keys_for_eval)
-        return training.run(lambda checkpoint: stock(checkpoint, trial, ignore_keys_for_eval, **options), resume)
+    hooks = TrainerSession.of(trainer).trial
+    with call(trainer, "train()") as job:
+        training = TrainCall(strategies.choose(trainer, job.group), job, trial, ignore_keys_for_eval)
+        with hooks.in_training(resume_from_checkpoint) if hooks else nullcontext(resume_from_checkpoint) as resume:
+            return training.run(lambda checkpoint: stock(checkpoint, trial, ignore_keys_for_eval, **options), resume)
 
 
 def training_step(trainer: Trainer, stock: Callable[..., torch.Tensor], *args: object, **kw: object) -> torch.Tensor:
-    surround = notes.of(trainer).stock_step
+    surround = TrainerSession.of(trainer).stock_step
     return surround(stock, *args, **kw) if surround else stock(*args, **kw)
 
 
-def evaluate(trainer: Trainer, stock: Callable[..., T], *args: object, **kwargs: object) -> T:
+def evaluate(trainer: Trainer, stock: Callable[..., Metrics], *args: object, **kwargs: object) -> Metrics:
+    trial = TrainerSession.of(trainer).trial
+    data = args[0] if args else kwargs.get("eval_dataset")
     with _sharing_metrics(trainer, "evaluate()"):
-        checks = trial_trainers.checks()
-        if checks:
-            checks.evaluates(trainer, args[0] if args else kwargs.get("eval_dataset"))
+        if trial:
+            trial.before_evaluation(data)
         metrics = stock(*args, **kwargs)
-        if checks and isinstance(metrics, dict):
-            checks.note_metrics(trainer, metrics)
+        if trial and isinstance(metrics, dict):
+            trial.after_evaluation(data, metrics)
         return metrics
 
 
 def predict(trainer: Trainer, stock: Callable[..., T], *args: object, **kwargs: object) -> T:
+    trial = TrainerSession.of(trainer).trial
     with _sharing_metrics(trainer, "predict()"):
         output = stock(*args, **kwargs)
-        if checks := trial_trainers.checks():
-            checks.note_metrics(trainer, getattr(output, "metrics", None))
+        if trial:
+            trial.after_evaluation(args[0] if args else kwargs.get("test_dataset"), getattr(output, "metrics", None))
         return output
 
 
 @contextmanager
 def _sharing_metrics(trainer: Trainer, name: str) -> Iterator[None]:
     with call(trainer, name) as job, Patcher() as patcher:
-        strategy = strategies.choose(trainer, job.group)
-        patches.apply(patches.Scope.LOADER, loaders, strategy, patcher)
-        patches.apply(patches.Scope.METRICS, SharedMetrics(trainer, job.group), strategy, patcher)
+        if strategies.choose(trainer, job.group).manages_batches:
+            patcher.apply(trainer, loaders.prepare)
+        shared = SharedMetrics(trainer, job.group)
+        patcher.apply(trainer, shared.evaluation_loop, shared.publish)
         yield
 
 
@@ -100,7 +106,7 @@ def evaluation_loop(
         return stock(loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
 
     with call(trainer, "evaluation_loop()") as job:
-        notes.of(trainer).evaluations += 1
+        TrainerSession.of(trainer).evaluations += 1
         strategy = strategies.choose(trainer, job.group)
         if strategy.manages_batches:
             output = Evaluation(strategy, job, dataloader, description == "Prediction").run(loop, metric_key_prefix)
@@ -110,12 +116,6 @@ def evaluation_loop(
         return output
 
 
-def push(trainer: Trainer, stock: Callable[..., T], *args: object, **kwargs: object) -> T:
-    masking.remember(kwargs)
-    with hub_push.leaving_out_own_files():
-        return stock(*args, **kwargs)
-
-
 def save_model(trainer: Trainer, stock: Callable[..., None], *args: object, **kwargs: object) -> None:
     """One rank may save a whole model by itself, as in stock."""
     strategy = strategies.choose(trainer, jobs.current().group)
@@ -123,5 +123,6 @@ def save_model(trainer: Trainer, stock: Callable[..., None], *args: object, **kw
         with call(trainer, "save_model()"), strategy.saving_whole():
             stock(*args, **kwargs)
     else:
-        trial_trainers.point_at_folder(trainer)
+        if trial := strategy.session.trial:
+            trial.before_saving()
         stock(*args, **kwargs)

@@ -20,7 +20,9 @@ class _Probe(optuna.trial.FixedTrial):
 
     def __init__(self, values: Mapping[str, object]) -> None:
         super().__init__({})
-        self.given, self.ranges, self.answers = values, dict[str, BaseDistribution](), dict[str, object]()
+        self.given = values
+        self.ranges = dict[str, BaseDistribution]()
+        self.answers = dict[str, object]()
 
     def _answer(self, name: str, distribution: BaseDistribution, fallback: T) -> T:
         self.ranges[name] = distribution
@@ -48,8 +50,10 @@ def values_in(space: Space, args: TrainingArguments) -> dict[str, object]:
     # A space that needs a real study cannot be probed, and one that is faulty will say so in the first trial.
     with suppress(Exception), RandomState.preserved():
         for _ in range(3):  # a value may open another branch of the space, and the last round only checks
-            probe, before = _Probe(found), found
-            drawn, found = space(probe), {}
+            probe = _Probe(found)
+            before = found
+            drawn = space(probe)
+            found = {}
             for name, answer in probe.answers.items():
                 keys = [name] if name in drawn else [key for key, value in drawn.items() if value is answer]
                 if len(keys) == 1 and drawn[keys[0]] is answer and hasattr(args, keys[0]):
@@ -65,6 +69,6 @@ def _as_member(distribution: BaseDistribution, value: object) -> Sequence[object
     """Return the distribution's own form of a value, or nothing if the value lies outside."""
     if isinstance(distribution, CategoricalDistribution):
         return [each for each in distribution.choices if each == value][:1]
-    if isinstance(value, bool) or not isinstance(value, int | float) or not compat.lies_in(distribution, value):
+    if isinstance(value, bool) or not isinstance(value, int | float) or not compat.contains(distribution, value):
         return []
     return [int(value) if isinstance(distribution, IntDistribution) else float(value)]

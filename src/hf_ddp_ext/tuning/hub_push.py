@@ -2,31 +2,33 @@
 
 import glob
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import transformers.trainer
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.monitor import report
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.study import folders
 from hf_ddp_ext.search.study.describe import PAGE_MARK
+
+T = TypeVar("T")
 
 _FILES = (report.FILE_NAME, f".{report.FILE_NAME}.*", folders.MARKER)
 _FOLDERS = (folders.paused_name("[0-9]*"), ".partial-checkpoint*", ".best-model*")
 _STUDY_ENDINGS = ("", ".lock*", "-journal", "-wal", "-shm")
 
 
-@contextmanager
-def leaving_out_own_files() -> Iterator[None]:
+def push(original: Callable[..., T], *args: object, **kwargs: object) -> T:
     """Surround a method of Trainer that uploads folders."""
+    masking.remember(kwargs)
     module = transformers.trainer
-    owner = module if hasattr(module, "upload_folder") else module.hf_api()
     with Patcher() as patcher:
-        patcher.wrap(owner, "upload_folder", _upload_folder)
-        yield
+        patcher.apply(module if hasattr(module, "upload_folder") else module.hf_api(), _upload_folder)
+        return original(*args, **kwargs)
 
 
 def _upload_folder(

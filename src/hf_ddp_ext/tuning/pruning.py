@@ -1,7 +1,6 @@
-"""Reporting a trainer's evaluations to a trial, at steps that can be compared between trials."""
+"""Reporting a trainer's evaluations to a trial."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 
 import optuna
@@ -10,14 +9,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.log import nearest
 from hf_ddp_ext.search.worker import active_trial
-from hf_ddp_ext.trainer import notes
-from hf_ddp_ext.tuning import scores, trial_trainers
-from hf_ddp_ext.tuning.rungs import Rungs
-
-
-def comparable_step(step: int, steps_per_epoch: int | None, unit: int | None) -> int:
-    """Return the step that a run with `unit` steps in an epoch would have reached on the same rows."""
-    return math.ceil(step * unit / steps_per_epoch) if unit and steps_per_epoch else step
+from hf_ddp_ext.tuning import scores
+from hf_ddp_ext.tuning.trial_callback import Scoring, TrialCallback, TrialTrainers
 
 
 class MetricPruner(TrainerCallback):
@@ -25,7 +18,8 @@ class MetricPruner(TrainerCallback):
 
     def __init__(self, trial: optuna.trial.BaseTrial, metric: str) -> None:
         active = active_trial.current()
-        self._trial, self._active = trial, active if active and active.trial is trial else None
+        self._trial = trial
+        self._active = active if active and active.trial is trial else None
         if not isinstance(trial, optuna.trial.BaseTrial) or not isinstance(metric, str):
             raise TypeError(f"PruningCallback takes a trial and a metric's name, not {trial!r} and {metric!r}.")
         if self._active and len(self._active.order.directions) > 1:
@@ -33,32 +27,16 @@ class MetricPruner(TrainerCallback):
         self._names = [metric, metric.replace("/", "_"), f"eval_{metric}"]
         self._is_training = self._has_found = False
         self._seen: list[str] = []
-        self._first = 0
-        self._steps_per_epoch: int | None = None
-        self._unit: int | None = None
-        self._rungs: Rungs | None = None
+        self._callback: TrialCallback | None = None
 
-    def _step(self, step: int) -> int:
-        return self._first + comparable_step(step, self._steps_per_epoch, self._unit)
-
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: object, **kw: object) -> None:
-        self._is_training, self._args = True, args
-        if (active := self._active) and (trainer := (trainers := trial_trainers.of(active)).current) and trainer():
-            self._steps_per_epoch = notes.of(trainer()).steps_per_epoch
-            if self._steps_per_epoch and active.order.scales_steps:
-                self._unit = active.trial.step_unit(self._steps_per_epoch)
-            self._first = trainers.steps_before
-            trainers.steps_before = self._step(state.max_steps)
-            self._has_found |= bool(active.order.reported or (active.order.leg and active.order.leg.rung))
-            active.report_again(self._step(state.global_step))
-            if active.order.leg:
-                if trainers.scheduled not in (None, args.output_dir):
-                    raise SearchRefused(
-                        "With scheduler='halving', only one training of a trial may have a PruningCallback, because "
-                        "its rungs decide when the trial pauses. Give the callback to one trainer, or use a pruner."
-                    )
-                trainers.scheduled = args.output_dir
-                trainers.rungs = self._rungs = Rungs(active, self._value_in, self._step, may_skip=False)
+    def on_train_begin(self, args: TrainingArguments, *unused: object, **kwargs: object) -> None:
+        self._is_training = True
+        self._args = args
+        active = self._active
+        self._callback = TrialTrainers.of(active).training if active else None
+        if active and self._callback:
+            self._callback.scoring = Scoring(self._value_in, active.trial.step_unit)
+            self._has_found |= bool(active.order.reported or (active.order.segment and active.order.segment.rung))
 
     def _value_in(self, metrics: Mapping[str, float]) -> float | None:
         name = next((name for name in self._names if name in metrics), None)
@@ -82,11 +60,9 @@ class MetricPruner(TrainerCallback):
             return
         if (value := self._value_in(metrics)) is None:
             return
-        if self._active:
+        if self._active and self._callback:
             self._active.metrics = dict(metrics)
-            self._active.report_and_prune(value, self._step(state.global_step))
-            if self._rungs:
-                self._rungs.offer(value)
+            self._callback.report(value)
             return
         self._trial.report(value, state.global_step)
         if self._trial.should_prune():

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import torch
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
@@ -16,9 +16,10 @@ from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.data.random_state import RandomState
-from hf_ddp_ext.trainer.evaluation.loop import Metrics
+from hf_ddp_ext.trainer.evaluation.metrics import Metrics
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trainer.training import by_length
+from hf_ddp_ext.tuning import scores
 
 _SNAP_RATIO = 1.5
 _FP16_PATIENCE = 8  # a forward pass may overflow now and then, and the loss scaler skips that step
@@ -27,7 +28,8 @@ _PASSIVE_CALLBACKS = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
 
 def place_rungs(total: int, warmup: int, evaluations: range, always_snap: bool = False) -> list[int]:
     """Return the step of each rung. A rung moves to one of the user's evaluations if one is near."""
-    warmup, steps = min(warmup, total - 1), []
+    warmup = min(warmup, total - 1)
+    steps = []
     for fraction in FRACTIONS:
         step = min(total - 1, warmup + math.ceil(fraction * (total - warmup)))
         before = step // evaluations.step * evaluations.step
@@ -43,29 +45,36 @@ def place_rungs(total: int, warmup: int, evaluations: range, always_snap: bool =
 
 
 class Rungs:
-    """Follows one trainer through one leg. `score` gives None for metrics that lack what it needs."""
+    """Follows one trainer through one segment. `score` gives None for metrics that lack what it needs."""
 
     def __init__(
         self,
         active: ActiveTrial,
         score: Callable[[Metrics], float | None],
-        comparable_step: Callable[[int], int],
+        report: Callable[[float], None],
         may_skip: bool,
     ) -> None:
-        assert active.order.leg is not None
-        self._active, self._score, self._comparable_step = active, score, comparable_step
-        self._next = active.order.leg.rung
+        assert active.order.segment is not None
+        self._active = active
+        self._score = score
+        self._report = report
+        self._next = active.order.segment.rung
         self._may_skip = may_skip
         self._offered: tuple[int, float] | None = None
         self._losses: list[torch.Tensor] = []
         self._bad_steps = 0
         self._tried: int | None = None
+        self.may_cut_batches = False
 
     def begin(self, strategy: Strategy, batches: BatchIterator, trial: object, ignore_keys: list[str] | None) -> None:
         """Collective, when Trainer has planned its steps and loaded any checkpoint."""
-        trainer, self._batches = strategy.trainer, batches
+        trainer = strategy.trainer
+        self._batches = batches
         self._trainer = trainer
-        args, state, self._trial, self._ignore_keys = trainer.args, trainer.state, trial, ignore_keys
+        args = trainer.args
+        state = trainer.state
+        self._trial = trial
+        self._ignore_keys = ignore_keys
         self._can_widen = batches.data.can_deal_again() and not strategy.is_sharded
         interval = {"steps": state.eval_steps, "epoch": batches.steps_per_epoch}.get(args.eval_strategy) or 0
         delay = (args.eval_delay or 0) / (interval if args.eval_strategy == "steps" else 1)
@@ -80,10 +89,13 @@ class Rungs:
         needs_evaluations, self._has_adders, needs_whole_batches = strategy.group.any("the places of the rungs", own)
         self._may_skip &= not needs_evaluations
         # Moving a rung to an evaluation saves nothing if that one could be skipped.
-        anchors, warmup = range(0) if self._may_skip else self._evaluations, args.get_warmup_steps(state.max_steps)
+        anchors = range(0) if self._may_skip else self._evaluations
+        warmup = args.get_warmup_steps(state.max_steps)
         # A callback may add the metric that is scored, and would not be called for an evaluation of ours.
         self._steps = place_rungs(state.max_steps, warmup, anchors, self._has_adders)
-        self._first_step, self._training_seconds, self._clock = state.global_step, 0.0, time.monotonic()
+        self._first_step = state.global_step
+        self._training_seconds = 0.0
+        self._clock = time.monotonic()
         self.may_cut_batches = not needs_whole_batches
         # An evaluation draws a random number, so leaving one out changes the dropout masks, as cutting batches does.
         self._may_skip &= self.may_cut_batches
@@ -94,7 +106,8 @@ class Rungs:
 
     def see(self, loss: torch.Tensor, has_labels: bool) -> None:
         """Note a batch's loss."""
-        self._losses += [loss] * has_labels
+        if has_labels:
+            self._losses.append(loss)
 
     @property
     def is_due(self) -> bool:
@@ -112,9 +125,10 @@ class Rungs:
             self._bad_steps = 0
         if self._bad_steps >= (_FP16_PATIENCE if trainer.args.fp16 else 1):
             if self._active.is_leader:
-                number, step = self._active.trial.number, trainer.state.global_step
+                number = self._active.trial.number
+                step = trainer.state.global_step
                 logger.info(f"Trial {number} stops at step {step}, because its loss is no longer finite.")
-            self._active.report_and_prune(math.nan, self._comparable_step(trainer.state.global_step))
+            self._report(math.nan)
             self._reach(self._next + 1, math.nan)
             self._pause()
         if self._may_skip and not (self.is_due or trainer.control.should_training_stop):
@@ -141,11 +155,8 @@ class Rungs:
     def _evaluate_silently(self) -> float | None:
         """No log or random generator learns of it, and callbacks only if the score needs a metric that they add."""
         trainer = self._trainer
-        with Patcher() as patcher, RandomState.preserved(trainer.args.device):
-            patcher.set(trainer.callback_handler, "call_event", lambda *args, **kwargs: trainer.control)
-            patcher.set(trainer.state, "log_history", [])
-            metrics = trainer.evaluate(ignore_keys=self._ignore_keys)
-        score = self._score_once(metrics, *[KeyError] * self._has_adders)
+        metrics = scores.evaluate_silently(trainer, self._ignore_keys)
+        score = self._score_once(metrics, may_lack_metric=self._has_adders)
         if score is None and self._has_adders:
             with Patcher() as patcher, RandomState.preserved(trainer.args.device):
                 patcher.set(trainer.callback_handler, "callbacks", _callbacks_that_may_add_metrics(trainer))
@@ -153,19 +164,20 @@ class Rungs:
             score = self._score_once(metrics)
         if score is not None:
             self._active.metrics = dict(metrics)
-            self._active.report_and_prune(score, self._comparable_step(trainer.state.global_step))
+            self._report(score)
         return score
 
-    def _score_once(self, metrics: Metrics, *lacking: type[Exception]) -> float | None:
+    def _score_once(self, metrics: Metrics, may_lack_metric: bool = False) -> float | None:
         def score() -> float | None:
-            with suppress(*lacking):
+            with suppress(KeyError) if may_lack_metric else nullcontext():
                 return self._score(metrics)
             return None
 
         return self._active.ask_once("the score at a rung", score)
 
     def _reach(self, rungs: int, score: float) -> str:
-        active, state = self._active, self._trainer.state
+        active = self._active
+        state = self._trainer.state
         pace = self._training_seconds / max(1, state.global_step - self._first_step)
         overhead = time.monotonic() - active.began - self._training_seconds
         left = overhead + pace * (state.max_steps - state.global_step) * self._share_of_job

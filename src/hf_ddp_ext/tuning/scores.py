@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
+from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import goals
 from hf_ddp_ext.search.goals import Goal, Metric
+from hf_ddp_ext.trainer.data.random_state import RandomState
+
+T = TypeVar("T")
 
 # Stock's default objective leaves out only the first three, and would add the others to the score.
 _BOOKKEEPING = re.compile(
@@ -36,3 +41,29 @@ def summed_by_default(metrics: Mapping[str, float]) -> list[str]:
 
 def default_goal(metrics: Mapping[str, float], args: TrainingArguments) -> Goal:
     return goals.of_sum([goal_of(name, args) for name in summed_by_default(metrics)])
+
+
+def step_of_kept_model(trainer: Trainer) -> int:
+    """Return the step whose weights a training ends with."""
+    state = trainer.state
+    keeps_best = trainer.args.load_best_model_at_end and state.best_global_step is not None
+    return int(state.best_global_step if keeps_best else state.global_step)
+
+
+def logged_at(trainer: Trainer, step: int) -> dict[str, float]:
+    """Return the metrics of the evaluation at a step, which may date from before a resume."""
+    entries = [each for each in trainer.state.log_history if each["step"] == step]
+    evaluations = [each for each in entries if any(name.startswith("eval_") for name in each)]
+    return {name: value for each in evaluations for name, value in each.items() if name != "step"}
+
+
+def evaluate_silently(trainer: Trainer, ignore_keys: list[str] | None = None) -> dict[str, float]:
+    """Collective: evaluate so that no callback, log or random generator learns of it."""
+    with Patcher() as patcher, RandomState.preserved(trainer.args.device):
+        patcher.apply(trainer, _tell_no_callback)
+        patcher.set(trainer.state, "log_history", [])
+        return dict(trainer.evaluate(ignore_keys=ignore_keys))
+
+
+def _tell_no_callback(original: object, event: str, args: object, state: object, control: T, **kwargs: object) -> T:
+    return control

@@ -22,12 +22,13 @@ from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Known, Search
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
 from hf_ddp_ext.search.worker.replay_trial import ReplayTrial
-from hf_ddp_ext.trainer import calls, notes, strategies
+from hf_ddp_ext.trainer import calls, strategies
 from hf_ddp_ext.trainer.data.train_data import is_presharded
+from hf_ddp_ext.trainer.session import TrainerSession
 from hf_ddp_ext.trainer.training import settings
-from hf_ddp_ext.tuning import first_trial, scores, trial_arguments, trial_trainers, winner
-from hf_ddp_ext.tuning.checks import fingerprint
-from hf_ddp_ext.tuning.objective import SearchFunctions, Space, TrainerTrial
+from hf_ddp_ext.tuning import cleanup, first_trial, scores, trial_arguments, winner
+from hf_ddp_ext.tuning.checks import fingerprint, plain_optuna
+from hf_ddp_ext.tuning.objective import Objective, SearchFunctions, Space
 
 _DATA = {"train_dataset": fingerprint.TRAINING, "eval_dataset": fingerprint.VALIDATION}
 _STOCK_PARAMETERS = {
@@ -76,15 +77,15 @@ def hyperparameter_search(
         data = {name: getattr(trainer, name) for name in _DATA}
         with Patcher() as patcher:
             patcher.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
-            patcher.enter_context(trial_trainers.without_progress_bars(trainer))
+            patcher.enter_context(cleanup.without_progress_bars(trainer))
 
             def objective(active: ActiveTrial) -> object:
                 if trainer.model is not None:
-                    trial_trainers.free_model(trainer, job.group)
-                return TrainerTrial(trainer, functions, active).run()
+                    cleanup.free_model(trainer, job.group)
+                return Objective(trainer, functions, active).run()
 
             study = search.run(objective, known)
-        notes.forget(trainer)
+        TrainerSession.start_anew(trainer)
         keep(study)
         runs = best_runs(study, search.summary.choices)
         if search.summary.failure or search.summary.preempted or not runs:
@@ -95,9 +96,10 @@ def hyperparameter_search(
             raise ValueError(why_none_succeeded(study))
         best = [BestRun(**run | {"hyperparameters": _Values(run["hyperparameters"])}) for run in runs]
         for run in best:
-            run.hyperparameters.hp_space, run.hyperparameters.study = space, study
+            run.hyperparameters.hp_space = space
+            run.hyperparameters.study = study
         winner.load(trainer, job, best_trials(study)[0], lambda held: apply_values(trainer, job, best[0], held).drawn)
-        notes.of(trainer).searched_data = {
+        TrainerSession.of(trainer).searched_data = {
             name: getattr(trainer, name) for name in _DATA if getattr(trainer, name) is not data[name]
         }
         return best if len(study.directions) > 1 else best[0]
@@ -109,7 +111,8 @@ def _check(trainer: Trainer, job: Job, options: Options) -> None:
             "A search builds a model for each trial: give Trainer model_init= in place of model=, or build the trainer "
             "inside an objective and search with hf_ddp_ext.optimize."
         )
-    strategy, in_groups = strategies.choose(trainer, job.group), (options.ranks_per_trial or job.size) < job.size
+    strategy = strategies.choose(trainer, job.group)
+    in_groups = (options.ranks_per_trial or job.size) < job.size
     used = {"ranks_per_trial": in_groups, "catch": options.catch, "trial_timeout": options.trial_timeout}
     if job.size > 1 and not strategy.manages_batches and (name := next((n for n, on in used.items() if on), None)):
         raise ValueError(
@@ -137,7 +140,7 @@ def _known(trainer: Trainer, job: Job, options: Options, functions: SearchFuncti
     if options.may_be_continued:
         job.position.mark("the fingerprint of the data and the model")
         known.inputs = Inputs(fingerprint.of_trainer(trainer, job.group))
-        for name, left in notes.of(trainer).searched_data.items():
+        for name, left in TrainerSession.of(trainer).searched_data.items():
             if getattr(trainer, name) is left:
                 known.inputs.parts[_DATA[name]] = {}
     return known
@@ -145,7 +148,8 @@ def _known(trainer: Trainer, job: Job, options: Options, functions: SearchFuncti
 
 def _describe(trainer: Trainer, job: Job) -> dict[str, str]:
     """Return the fixed arguments that the scores depend on, to warn if a later job differs."""
-    args, found = trainer.args, {}
+    args = trainer.args
+    found = {}
     found["global batch"] = str(args.per_device_train_batch_size * args.gradient_accumulation_steps * job.size)
     stock = {each.name for each in dataclasses.fields(TrainingArguments)}
     added = [
@@ -159,11 +163,13 @@ def _describe(trainer: Trainer, job: Job) -> dict[str, str]:
 
 def apply_values(trainer: Trainer, job: Job, best: BestRun, patcher: Patcher) -> trial_arguments.TrialValues:
     """Give the trainer's arguments and `model_init` a finished trial's values, until `patcher` closes."""
-    values, number = best.hyperparameters, int(best.run_id) if str(best.run_id).isdigit() else 0
+    values = best.hyperparameters
+    number = int(best.run_id) if str(best.run_id).isdigit() else 0
     trial = ReplayTrial(values, number)
     if study := getattr(values, "study", None):
         # The study as this trial first saw it, for code that looks for repeats or stops the search.
-        trials, copied = study.get_trials(deepcopy=False), compat.StudyCopy.of(study)
+        trials = study.get_trials(deepcopy=False)
+        copied = compat.StudyCopy.of(study)
         trial.study = dataclasses.replace(copied, trials=trials[:number]).open()
         trial.study.stop = tuple  # type: ignore[assignment, method-assign]
         for key, value in trials[number].user_attrs.items():
@@ -197,6 +203,9 @@ def train(
     if winner.is_held(trainer):
         with calls.call(trainer, "train()") as job:
             winner.release(trainer, job)
+    if trainer.args.world_size > 1 and TrainerSession.of(trainer).trial is None:
+        with calls.call(trainer, "train()") as job:
+            plain_optuna.refuse_different_trials(job.group)
     if not isinstance(trial, BestRun):
         return calls.train(trainer, stock, resume_from_checkpoint, trial, *args, **kwargs)
     job = calls.job_for(trainer.args)

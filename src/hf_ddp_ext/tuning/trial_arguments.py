@@ -13,7 +13,6 @@ from transformers import Trainer, TrainingArguments
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.worker.replay_trial import ReplayTrial
 from hf_ddp_ext.search.worker.shared_trial import SharedTrial
-from hf_ddp_ext.trainer import patches
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.tuning.checks import side_effects
@@ -45,14 +44,15 @@ class TrialValues:
     def __init__(
         self, strategy: Strategy, trial: SharedTrial | ReplayTrial, drawn: Mapping[str, object], patcher: Patcher
     ):
-        self._trainer, self._trial = strategy.trainer, trial
+        self._trainer = strategy.trainer
+        self._trial = trial
         self.drawn = drawn
         trial.names_read.clear()  # what hp_space has read has had no effect yet
         self.names_read = trial.names_read
         self._is_built = False
         self._waiting: list[Callable[[], None]] = []
         patcher.enter_context(applied(self._trainer, drawn))
-        patches.apply(patches.Scope.VALUES, self, strategy, patcher)
+        patcher.apply(self._trainer, self.build_model)
 
     def build_model(self, original: Callable[[object], nn.Module], trial: object = None) -> nn.Module:
         model = original(self._trial)
@@ -81,7 +81,8 @@ def with_generation_config(trainer: Trainer, model: nn.Module) -> nn.Module:
 def applied(trainer: Trainer, drawn: Mapping[str, object]) -> Iterator[None]:
     """Make the arguments as if they had been built with these values. Afterwards they are exactly as before."""
     args = trainer.args
-    before, precision = dict(vars(args)), os.environ.get(_PRECISION_VARIABLE)
+    before = dict(vars(args))
+    precision = os.environ.get(_PRECISION_VARIABLE)
     chosen = {name: value for name, value in drawn.items() if name in argument_names(args)}
     chosen |= {new: chosen[old] for old, new in _RENAMED.items() if old in chosen and new in before}
     try:
@@ -109,7 +110,8 @@ def _changes(args: TrainingArguments, chosen: Mapping[str, object]) -> dict[str,
     if not chosen:
         return {}
     stock = inspect.unwrap(TrainingArguments.__post_init__)
-    without, given = _after(stock, args, {}), _after(stock, args, chosen)
+    without = _after(stock, args, {})
+    given = _after(stock, args, chosen)
     changes = {name: value for name, value in given.items() if name in chosen or _differ(value, without.get(name))}
     if subclass := _post_init_that_reads(args, chosen):
         try:

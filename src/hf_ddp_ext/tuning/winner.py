@@ -20,12 +20,13 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.study import folders
-from hf_ddp_ext.search.study.recovery import record_of
+from hf_ddp_ext.search.study.records import TrialRecord
 from hf_ddp_ext.trainer import strategies
-from hf_ddp_ext.trainer.checkpoint import checkpoints, weights
+from hf_ddp_ext.trainer.checkpoint import checkpoints, weights, writer
 from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.session import TrainerSession
 from hf_ddp_ext.trainer.strategies import Strategy
-from hf_ddp_ext.tuning import trial_arguments, trial_trainers
+from hf_ddp_ext.tuning import cleanup, trial_arguments
 
 FORMAT_VERSION = 1
 _FILE = "hf_ddp_ext_model.pt"
@@ -33,8 +34,6 @@ _PROGRESS = (
     *("global_step", "max_steps", "epoch", "log_history", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
-_PATCHES = "_hf_ddp_ext_winner"
-_USES = ("evaluate", "predict", "save_model", "push_to_hub", "create_model_card")
 
 
 def keep(strategy: Strategy, folder: Path) -> None:
@@ -44,7 +43,7 @@ def keep(strategy: Strategy, folder: Path) -> None:
         return
     tensors = {name: each.detach() if isinstance(each, torch.Tensor) else each for name, each in tensors.items()}
     state = strategy.trainer.state
-    progress = json.dumps({name: getattr(state, name) for name in _PROGRESS}, default=checkpoints.as_json)
+    progress = json.dumps({name: getattr(state, name) for name in _PROGRESS}, default=writer.as_json)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with (folder / "partial").open("wb") as file:
@@ -77,22 +76,23 @@ class MissingModel(nn.Module):
 def load(trainer: Trainer, job: Job, trial: FrozenTrial, apply: Callable[[Patcher], Mapping[str, object]]) -> None:
     """Collective: give the trainer a finished trial's model. `apply` gives it that trial's values, and returns them."""
     job.position.mark("loading the best model")
-    trial_trainers.free_model(trainer, job.group)
+    cleanup.free_model(trainer, job.group)
     with Patcher() as patcher:
         values = apply(patcher)
-        why = _load(strategies.choose(trainer, job.group), record_of(trial))
+        why = _load(strategies.choose(trainer, job.group), TrialRecord.of(trial))
     if why:
-        trial_trainers.free_model(trainer, job.group)
+        cleanup.free_model(trainer, job.group)
         missing = MissingModel(f"The weights of the best trial, {trial.number}, {why}.")
         trainer.model = trainer.model_wrapped = trainer.callback_handler.model = missing
         if job.rank == 0:
             logger.warning(f"{missing.why} The trainer has no model until you call train(trial=best).")
-    _hold(trainer, values)
+    HeldWinner(trainer, values)
 
 
-def _load(strategy: Strategy, record: Mapping[str, Any]) -> str | None:
+def _load(strategy: Strategy, record: TrialRecord) -> str | None:
     """Return why the weights could not be loaded, which is the same on all ranks."""
-    trainer, group = strategy.trainer, strategy.group
+    trainer = strategy.trainer
+    group = strategy.group
     if not strategy.can_hold_best:
         return f"cannot be loaded under {strategy.name}"
     path, saved, claim = _find(trainer.args.output_dir, record, group.rank)
@@ -137,25 +137,27 @@ def _load_checkpoint(strategy: Strategy, path: Path, source: int) -> bool:
     return True
 
 
-def _find(output_dir: str, record: Mapping[str, Any], rank: int) -> tuple[Path, dict[str, Any] | None, int]:
+def _find(output_dir: str, record: TrialRecord, rank: int) -> tuple[Path, dict[str, Any] | None, int]:
     """Return where a trial's weights are, our own file if it is that, and how sure this rank is to have them."""
-    name, host, writer = record.get("best") or (None, None, None)
-    roots = [Path(root) for root in (output_dir, record.get("keeps_model_in")) if root]
+    name, host, written_by = record.best or (None, None, None)
+    roots = [Path(root) for root in (output_dir, record.keeps_model_in) if root]
     # A study of format 2 or earlier may have kept no weights but those of the user's own checkpoints.
     paths = [root / name for root in roots] if name else _last_checkpoints(roots[0], record)
     for path in paths:
-        if folders.is_foreign(path.parent, record.get("token")):
+        if folders.is_foreign(path.parent, record.token):
             continue
         saved = _read(path / _FILE) if path.name == folders.BEST_MODEL else None
         if saved or checkpoints.has_weights(path):
             # Another host may have a folder of the same name from an earlier search.
-            return path, saved, 1 + 2 * (host == socket.gethostname()) + (writer == rank)
+            if host != socket.gethostname():
+                return path, saved, 1
+            return path, saved, 3 if written_by == rank else 2
     return next(iter(paths), roots[0]), None, 0
 
 
-def _last_checkpoints(root: Path, record: Mapping[str, Any]) -> list[Path]:
+def _last_checkpoints(root: Path, record: TrialRecord) -> list[Path]:
     found = []
-    for path in (path for name in record.get("folders", ()) for path in (root / name).glob("checkpoint-*")):
+    for path in (path for name in record.folders for path in (root / name).glob("checkpoint-*")):
         with suppress(OSError, ValueError, KeyError):
             state = json.loads((path / "trainer_state.json").read_text(encoding="utf-8"))
             found += [path] if state["global_step"] >= state["max_steps"] else []
@@ -183,33 +185,33 @@ def _fit(model: nn.Module, tensors: Mapping[str, object]) -> bool:
     return True
 
 
-def _hold(trainer: Trainer, values: Mapping[str, object]) -> None:
-    """Let each use of the model see the values that it was trained with, unless the user has set one since."""
-    own = {name: getattr(trainer.args, name) for name in values if hasattr(trainer.args, name)}
-    held, is_inside = weakref.ref(trainer.model), False
+class HeldWinner:
+    """Lets each use of the model see the values that it was trained with, unless the user has set one since."""
 
-    def use(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        nonlocal is_inside
+    def __init__(self, trainer: Trainer, values: Mapping[str, object]) -> None:
+        self._trainer = trainer
+        self._values = values
+        self._own = {name: getattr(trainer.args, name) for name in values if hasattr(trainer.args, name)}
+        self._model = weakref.ref(trainer.model)
+        self._is_inside = False
+        # These stand outside a subclass's methods, since Seq2SeqTrainer reads its settings before it calls Trainer's.
+        patcher = TrainerSession.of(trainer).winner = Patcher()
+        patcher.apply(trainer, self.use)
+
+    def use(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        trainer = self._trainer
         if isinstance(trainer.model, MissingModel):
             trainer.model.refuse()
-        if is_inside or trainer.model is not held():
+        if self._is_inside or trainer.model is not self._model():
             return original(*args, **kwargs)
-        is_inside = True
-        try:
-            untouched = {name: values[name] for name in own if getattr(trainer.args, name) is own[name]}
-            with trial_arguments.applied(trainer, untouched):
-                return original(*args, **kwargs)
-        finally:
-            is_inside = False
-
-    # These stand outside a subclass's methods, since Seq2SeqTrainer reads its settings before it calls Trainer's.
-    patcher = vars(trainer)[_PATCHES] = Patcher()
-    for name in _USES:
-        patcher.wrap(trainer, name, use)
+        untouched = {name: self._values[name] for name, own in self._own.items() if getattr(trainer.args, name) is own}
+        with Patcher() as patcher, trial_arguments.applied(trainer, untouched):
+            patcher.set(self, "_is_inside", True)
+            return original(*args, **kwargs)
 
 
 def is_held(trainer: Trainer) -> bool:
-    return _PATCHES in vars(trainer)
+    return TrainerSession.of(trainer).winner is not None
 
 
 def release(trainer: Trainer, job: Job) -> None:
@@ -218,14 +220,17 @@ def release(trainer: Trainer, job: Job) -> None:
         if trainer.model_init is None:
             trainer.model.refuse()
         trainer.model = None
-    vars(trainer).pop(_PATCHES).close()
+    session = TrainerSession.of(trainer)
+    if session.winner:
+        session.winner.close()
+        session.winner = None
     if trainer.model_init is not None:
         build_untrained(trainer, job)
 
 
 def build_untrained(trainer: Trainer, job: Job) -> None:
     """Collective: give the trainer the model that its constructor would have built."""
-    trial_trainers.free_model(trainer, job.group)
+    cleanup.free_model(trainer, job.group)
     set_seed(trainer.args.seed)
     strategy = strategies.choose(trainer, job.group)
     strategy.build(lambda: trial_arguments.with_generation_config(trainer, trainer.call_model_init(None)))

@@ -47,10 +47,14 @@ def _copy(trials: Sequence[FrozenTrial], objective: int, direction: StudyDirecti
         for name, distribution in trial.distributions.items():
             value = trial.params[name]
             if isinstance(distribution, CategoricalDistribution):
-                value, distribution = _label(str(value)), CategoricalDistribution([*map(_label, _texts(distribution))])
-            params[_label(name)], distributions[_label(name)] = value, distribution
+                value = _label(str(value))
+                distribution = CategoricalDistribution([*map(_label, _texts(distribution))])
+            params[_label(name)] = value
+            distributions[_label(name)] = distribution
         copy = optuna.trial.create_trial(value=scores_of(trial)[objective] if scores_of(trial) else 0)
-        copy.params, copy.distributions, copy.intermediate_values = params, distributions, trial.intermediate_values
+        copy.params = params
+        copy.distributions = distributions
+        copy.intermediate_values = trial.intermediate_values
         copies.append(copy)
     return compat.StudyCopy("report", [direction], copies, {}, None).open()
 
@@ -110,7 +114,8 @@ def _scores(summary: Summary) -> Section:
 
 
 def _importances(summary: Summary) -> Section:
-    figures, note = [], "Importances need at least two complete trials that differ in a value and in their score."
+    figures = []
+    note = "Importances need at least two complete trials that differ in a value and in their score."
     for objective, (metric, direction) in enumerate(zip(summary.metrics, summary.directions, strict=True)):
         trials = _scored(summary, objective, "complete")
         shared = set.intersection(*(set(trial.params) for trial in trials)) if trials else set()

@@ -41,7 +41,8 @@ def write(study: optuna.Study, path: Path) -> str:
 
 
 def _page(summary: Summary) -> str:
-    name, written = printable(summary.name), f"Written on {datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}."
+    name = printable(summary.name)
+    written = f"Written on {datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}."
     facts = [summary.headline(), *status.about_the_best(summary), " ".join([written, *status.about_jobs(summary)])]
     parts = [
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
@@ -72,7 +73,8 @@ def _table(summary: Summary) -> str:
 def _figures(summary: Summary) -> list[str]:
     from hf_ddp_ext.cli.study import plots  # the other actions do not wait for Plotly
 
-    parts, has_script = [], False
+    parts = []
+    has_script = False
     for heading, note, figures in plots.sections(summary):
         parts.append(f'{_each("h2", [heading])}{_each("p", [note])}\n<div class="figures">')
         for figure in figures:

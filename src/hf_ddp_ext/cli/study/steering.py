@@ -80,9 +80,9 @@ def _parse(name: str, text: str, distribution: BaseDistribution) -> object:
             if distribution.step and (distribution.step, is_whole) != (1, True)
             else ""
         )
+        kind = "whole number" if is_whole else "number"
         raise UsageError(
-            f"{name!r} takes a {'whole ' * is_whole}number from {distribution.low:g} to {distribution.high:g}{steps}, "
-            f"not {text!r}."
+            f"{name!r} takes a {kind} from {distribution.low:g} to {distribution.high:g}{steps}, not {text!r}."
         )
     return round(number) if is_whole else number
 

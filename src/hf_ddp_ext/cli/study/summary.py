@@ -15,6 +15,7 @@ from hf_ddp_ext import masking
 from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.search.study import jobs, recovery
 from hf_ddp_ext.search.study.describe import best_trials, short
+from hf_ddp_ext.search.study.records import TrialRecord
 
 STATES = ("complete", "pruned", "failed", "interrupted", "running", "paused", "abandoned", "waiting")
 _PLACE = re.compile(r"^Rank \d+ on \S+ failed in .*?: ")
@@ -34,7 +35,8 @@ class RunningJob:
 
 
 def running_jobs(study: optuna.Study) -> list[RunningJob]:
-    stopping, found = jobs.asked_to_stop(study), []
+    stopping = jobs.asked_to_stop(study)
+    found = []
     for name, lease in jobs.leases(study).items():
         alive = jobs.is_known_alive(lease)
         if alive or (alive is None and time.time() - lease["renewed"] < recovery.LEASE_S):
@@ -47,7 +49,8 @@ class Summary:
     """One reading of a study, so that every part of a status or a report tells of the same moment."""
 
     def __init__(self, study: optuna.Study) -> None:
-        self.name, self.directions = study.study_name, study.directions
+        self.name = study.study_name
+        self.directions = study.directions
         best = [trial.number for trial in best_trials(study)]
         self.trials = study.get_trials(deepcopy=False)
         self.best = [trial for trial in self.trials if trial.number in best]
@@ -67,15 +70,15 @@ class Summary:
 
     def _state_of(self, trial: FrozenTrial) -> str:
         try:
-            record = recovery.record_of(trial)
+            record = TrialRecord.of(trial)
         except ValueError as error:
             raise UsageError(str(error)) from None
         if trial.state == TrialState.FAIL:
-            return "interrupted" if record.get("replaced") else "failed"
-        if trial.state == TrialState.RUNNING and record.get("paused"):
+            return "interrupted" if record.replaced else "failed"
+        if trial.state == TrialState.RUNNING and record.paused:
             return "paused"
-        if trial.state == TrialState.RUNNING and "job" in record:
-            return "running" if any(job.id == record["job"] for job in self.jobs) else "abandoned"
+        if trial.state == TrialState.RUNNING and record.job:
+            return "running" if any(job.id == record.job for job in self.jobs) else "abandoned"
         return trial.state.name.lower()
 
     def having(self, *states: str) -> list[FrozenTrial]:
@@ -105,7 +108,8 @@ class Summary:
         best = {trial.number for trial in self.best}
 
         def place(trial: FrozenTrial) -> tuple[bool, int, int, bool, float]:
-            state, scores = self.states[trial.number], scores_of(trial)
+            state = self.states[trial.number]
+            scores = scores_of(trial)
             step = (trial.last_step or 0) if state in ("pruned", "paused") else 0
             score = sign * scores[0] if scores else 0
             return trial.number not in best, STATES.index(state), -step, not scores, score
@@ -118,7 +122,9 @@ class Summary:
         best = {trial.number for trial in self.best}
         rows = [["trial", "state", *map(short, self.metrics), "step", "seconds", *map(short, names), ""]]
         for trial in trials:
-            state, values, seconds = self.states[trial.number], values_of(trial), self.seconds_of(trial)
+            state = self.states[trial.number]
+            values = values_of(trial)
+            seconds = self.seconds_of(trial)
             scores = [short(score) for score in scores_of(trial)] or [""] * len(self.metrics)
             progress = ["" if number is None else f"{number:.0f}" for number in (trial.last_step, seconds)]
             cells = [short(values[name]) if name in values else "" for name in names]

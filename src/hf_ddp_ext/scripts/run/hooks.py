@@ -12,7 +12,7 @@ import typing
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from hf_ddp_ext.patching import when_imported
+from hf_ddp_ext.patching import apply_for_good, when_imported
 from hf_ddp_ext.trainer.fields import DDPFields
 
 if TYPE_CHECKING:
@@ -29,7 +29,9 @@ _IS_OURS = "hf_ddp_ext_was_added"
 @functools.cache
 def install() -> None:
     when_imported("transformers.training_args", lambda module: _patch_arguments(module.TrainingArguments))
-    when_imported("transformers.trainer", lambda module: _patch_trainer(module.Trainer))
+    when_imported(
+        "transformers.trainer", lambda module: apply_for_good(module.Trainer, _add_our_callback, _add_callback)
+    )
 
 
 def _patch_arguments(base: type["TrainingArguments"]) -> None:
@@ -60,63 +62,56 @@ def _add_fields(cls: type["TrainingArguments"]) -> None:
         field.kw_only = True  # so that no subclass's field changes its position
         setattr(cls, name, field.default)
     cls.__dataclass_fields__.update(added)
-    stock = cls.__init__
+    apply_for_good(cls, _take_our_fields)
 
-    @functools.wraps(stock)
-    def init(self: "TrainingArguments", *args: object, **kwargs: object) -> None:
-        vars(self).update({name: kwargs.pop(name) for name in added if name in kwargs})
-        stock(self, *args, **kwargs)
 
-    cls.__init__ = init
+def _take_our_fields(original: Callable[..., None], args: "TrainingArguments", *rest: object, **kw: object) -> None:
+    vars(args).update({each.name: kw.pop(each.name) for each in dataclasses.fields(DDPFields) if each.name in kw})
+    original(args, *rest, **kw)
 
 
 def _wrap_post_init(cls: type["TrainingArguments"]) -> None:
+    if not hasattr(cls.__post_init__, _IS_OURS):
+        apply_for_good(cls, functools.partial(_post_init, cls))
+        setattr(cls.__post_init__, _IS_OURS, True)
+
+
+def _post_init(
+    cls: type["TrainingArguments"], original: Callable[..., None], args: "TrainingArguments", *rest: object
+) -> None:
     """Each class is wrapped and only the outermost wrapper acts, which is where the mixin would stand."""
-    stock = cls.__post_init__
-    if hasattr(stock, _IS_OURS):
+    for listener in before_arguments:
+        listener()
+    if type(args).__post_init__ is not cls.__post_init__:
+        original(args, *rest)
         return
+    from hf_ddp_ext import arguments
 
-    @functools.wraps(stock)
-    def post_init(self: "TrainingArguments", *args: object) -> None:
-        for listener in before_arguments:
-            listener()
-        if type(self).__post_init__ is not post_init:
-            stock(self, *args)
-            return
-        from hf_ddp_ext import arguments
-
-        arguments.post_init(self, lambda: stock(self, *args))
-
-    setattr(post_init, _IS_OURS, True)
-    cls.__post_init__ = post_init
+    arguments.post_init(args, lambda: original(args, *rest))
 
 
-def _patch_trainer(cls: type["Trainer"]) -> None:
-    stock_init, stock_add = cls.__init__, cls.add_callback
+def _is_ddp_callback(callback: "TrainerCallback | type") -> bool:
+    from hf_ddp_ext.callback import DDPCallback
 
-    def is_ddp_callback(callback: "TrainerCallback | type") -> bool:
-        from hf_ddp_ext.callback import DDPCallback
+    return issubclass(callback if isinstance(callback, type) else type(callback), DDPCallback)
 
-        return issubclass(callback if isinstance(callback, type) else type(callback), DDPCallback)
 
-    @functools.wraps(stock_init)
-    def init(*args: "Trainer", **kwargs: object) -> None:
-        from hf_ddp_ext.callback import DDPCallback
+def _add_our_callback(original: Callable[..., None], *args: "Trainer", **kwargs: object) -> None:
+    from hf_ddp_ext.callback import DDPCallback
 
-        call = inspect.signature(stock_init).bind(*args, **kwargs)
-        callbacks = list(call.arguments.get("callbacks") or ())
-        if not any(map(is_ddp_callback, callbacks)):
-            setattr(added := DDPCallback(), _IS_OURS, True)
-            call.arguments["callbacks"] = [added, *callbacks]
-        stock_init(*call.args, **call.kwargs)
-        for listener in after_trainer:
-            listener(args[0])
+    call = inspect.signature(original).bind(*args, **kwargs)
+    callbacks = list(call.arguments.get("callbacks") or ())
+    if not any(map(_is_ddp_callback, callbacks)):
+        added = DDPCallback()
+        setattr(added, _IS_OURS, True)
+        call.arguments["callbacks"] = [added, *callbacks]
+    original(*call.args, **call.kwargs)
+    for listener in after_trainer:
+        listener(args[0])
 
-    @functools.wraps(stock_add)
-    def add_callback(self: "Trainer", callback: "TrainerCallback | type") -> None:
-        if is_ddp_callback(callback):  # the script's own takes the place of ours
-            callbacks = self.callback_handler.callbacks
-            callbacks[:] = [each for each in callbacks if _IS_OURS not in vars(each)]
-        stock_add(self, callback)
 
-    cls.__init__, cls.add_callback = init, add_callback
+def _add_callback(original: Callable[..., None], trainer: "Trainer", callback: "TrainerCallback | type") -> None:
+    if _is_ddp_callback(callback):
+        callbacks = trainer.callback_handler.callbacks
+        callbacks[:] = [each for each in callbacks if _IS_OURS not in vars(each)]
+    original(trainer, callback)

@@ -70,7 +70,8 @@ class Script:
         exec(code, vars(main))
 
     def _file(self) -> ModuleType:
-        main, path = ModuleType("__main__"), os.path.abspath(self.name)
+        main = ModuleType("__main__")
+        path = os.path.abspath(self.name)
         vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         return main
 

@@ -17,7 +17,7 @@ from hf_ddp_ext.scripts.run.script import Script
 from hf_ddp_ext.scripts.sweep import sampling
 from hf_ddp_ext.scripts.sweep.file import SweepFile, is_constant
 from hf_ddp_ext.scripts.sweep.record import Record
-from hf_ddp_ext.search.study.recovery import record_of
+from hf_ddp_ext.search.study.records import TrialRecord
 
 _HARMLESS = re.compile(
     r"(--)?(ddp_\w*timeout|report_to|run_name|logging_dir|log_level\w*|disable_tqdm|save_total_limit|cache_dir|token"
@@ -51,7 +51,8 @@ def check(study: optuna.Study, script: Script, file: SweepFile, allows_changes: 
             f"The study {study.study_name!r} has trials with another list or kind of values for {name!r}, which "
             f"Optuna cannot mix with these. {begin_again}."
         )
-    record, setup = Record.of(study), _setup(script, file)
+    record = Record.of(study)
+    setup = _setup(script, file)
     trials = study.get_trials(deepcopy=False)
     if changed := _changes(trials, record.setup or setup, setup, file):
         news = f"The study {study.study_name!r} has scores or checkpoints from before a change to {', '.join(changed)}."
@@ -65,7 +66,7 @@ def check(study: optuna.Study, script: Script, file: SweepFile, allows_changes: 
 
 def _changes(trials: Sequence[FrozenTrial], before: dict[str, str], now: dict[str, str], file: SweepFile) -> list[str]:
     """Name what has changed for the trials that this job would compare its own with, or would resume."""
-    retried = {record_of(trial).get("retry_of") for trial in trials}
+    retried = {TrialRecord.of(trial).retry_of for trial in trials}
     pending = [trial for trial in trials if trial.number not in retried and _will_resume(trial)]
     scored = [trial for trial in trials if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)]
     scored += [trial for trial in pending if _has_scores(trial)]
@@ -84,16 +85,16 @@ def _changes(trials: Sequence[FrozenTrial], before: dict[str, str], now: dict[st
 
 def _will_resume(trial: FrozenTrial) -> bool:
     """Tell whether a trial was cut short, and has a score or a checkpoint to go on from."""
-    record = record_of(trial)
-    if trial.state.is_finished() and not record.get("replaced"):
+    record = TrialRecord.of(trial)
+    if trial.state.is_finished() and not record.replaced:
         return False
-    folders = [Path(root, name) for root in record.get("roots", ()) for name in record.get("folders", ())]
+    folders = [Path(root, name) for root in record.roots for name in record.folders]
     return _has_scores(trial) or any(any(folder.rglob("checkpoint-*")) for folder in folders)
 
 
 def _has_scores(trial: FrozenTrial) -> bool:
-    record = record_of(trial)
-    return bool(trial.intermediate_values or record.get("reported") or record.get("paused"))
+    record = TrialRecord.of(trial)
+    return bool(trial.intermediate_values or record.reported or record.paused)
 
 
 def _setup(script: Script, file: SweepFile) -> dict[str, str]:

@@ -97,7 +97,9 @@ class Command:
 
     def take_flag(self, flag: str) -> str | None:
         """Remove a flag from the fixed arguments, and return its last value."""
-        found, kept, words = None, [], iter(self.arguments)
+        found = None
+        kept = []
+        words = iter(self.arguments)
         for word in words:
             name, equals, value = word.partition("=")
             if name == flag:

@@ -86,7 +86,8 @@ class Section:
         if not isinstance(value, dict):
             example = f", such as {next(iter(keys))}: ..." if keys else ""
             raise SweepFileError(f"{place or 'The file'} must hold keys and values{example}, not {value!r:.80}.")
-        self.values, self.place = value, place
+        self.values = value
+        self.place = place
         for key in value:
             if keys is not None and key not in keys:
                 raise SweepFileError(

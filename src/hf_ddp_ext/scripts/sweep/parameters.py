@@ -158,7 +158,8 @@ def _choices(section: Section, values: list[Value]) -> Choices:
             raise SweepFileError(f"{section.place} has the value {value}. Put it in quotes if the flag takes it.")
         if "\\u0000" in (text := json.dumps(value, ensure_ascii=False)):
             raise SweepFileError(f"A value of {section.place} has a null character, which no flag can hold.")
-        by_text[text], summed[text] = value, summed.get(text, 0) + weight
+        by_text[text] = value
+        summed[text] = summed.get(text, 0) + weight
     return Choices(by_text, list(summed.values()))
 
 
@@ -170,11 +171,14 @@ def _ordered(section: Section, low: float, high: float) -> tuple[float, float]:
 
 def _continuous(section: Section, kind: str) -> Range:
     if kind == "beta":
-        a, b = section.number("a", 1, above=0), section.number("b", 1, above=0)
+        a = section.number("a", 1, above=0)
+        b = section.number("b", 1, above=0)
         return Range(0.0, 1.0, None, False, False, lambda generator: generator.betavariate(a, b))
     if kind.endswith("normal"):
-        mu, sigma = section.number("mu", 0), section.number("sigma", 1, above=0)
-        low, high = mu - _SIGMAS * sigma, mu + _SIGMAS * sigma
+        mu = section.number("mu", 0)
+        sigma = section.number("sigma", 1, above=0)
+        low = mu - _SIGMAS * sigma
+        high = mu + _SIGMAS * sigma
         if kind == "normal":
             return Range(low, high, None, False, False, lambda generator: generator.normalvariate(mu, sigma))
         return Range(*_powers(section, low, high), None, True, False, lambda each: each.lognormvariate(mu, sigma))
@@ -210,7 +214,8 @@ def _quantized(section: Section, found: Range) -> Range:
         raise section.wrong("q", f"small enough to have a multiple from {found.low:g} to {found.high:g}")
     if last - first > 10**15:
         raise section.wrong("q", "large enough to leave at most 1e15 values")
-    found.low, found.high = _multiple(math.ceil(first), step), _multiple(math.floor(last), step)
+    found.low = _multiple(math.ceil(first), step)
+    found.high = _multiple(math.floor(last), step)
     return found
 
 

@@ -70,8 +70,10 @@ def probe(script: Script, file: SweepFile, output_dir: list[str]) -> Findings:
 
     The command learns from it how to write each flag.
     """
-    command, examiner = file.command, _Examiner(file, bool(output_dir))
-    found, problem = examiner.found, None
+    command = file.command
+    examiner = _Examiner(file, bool(output_dir))
+    found = examiner.found
+    problem = None
 
     def stop() -> None:
         raise _FarEnough
@@ -102,7 +104,9 @@ class _Examiner:
     """Tries the file's values on each parser that has their flags, until no later parser can matter."""
 
     def __init__(self, file: SweepFile, has_output_dir: bool) -> None:
-        self._file, self._command, self._has_output_dir = file, file.command, has_output_dir
+        self._file = file
+        self._command = file.command
+        self._has_output_dir = has_output_dir
         self.found = Findings()
         self.problem: str | None = None
         self.has_seen_all = False
@@ -122,7 +126,9 @@ class _Examiner:
         return parse_args
 
     def examine(self, parser: argparse.ArgumentParser, words: list[str], parse: Parse) -> list[str] | None:
-        command, found, flags = self._command, self.found, flags_of(parser)
+        command = self._command
+        found = self.found
+        flags = flags_of(parser)
         if not command.dashes:
             return None
         found.flags |= flags

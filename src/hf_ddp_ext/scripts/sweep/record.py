@@ -9,7 +9,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext.search import compat
-from hf_ddp_ext.search.study import recovery
+from hf_ddp_ext.search.study.records import TrialRecord
 
 MOST_FALSE_STARTS = 3
 FORMAT_VERSION = 2
@@ -48,10 +48,11 @@ class FirstFailures:
     def __call__(self, study: optuna.Study, trial: FrozenTrial) -> None:
         # A trial that the scheduler has paused has worked, although it has not ended.
         running = study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
-        is_paused = any(recovery.record_of(each).get("paused") for each in running)
+        is_paused = any(TrialRecord.of(each).paused for each in running)
         if (trial.state != TrialState.FAIL or is_paused) and not self.has_stopped:
-            self._has_worked, self.trials = True, []
-        elif trial.state == TrialState.FAIL and not (self._has_worked or recovery.record_of(trial).get("replaced")):
+            self._has_worked = True
+            self.trials = []
+        elif trial.state == TrialState.FAIL and not (self._has_worked or TrialRecord.of(trial).replaced):
             self.trials.append(trial)
             if self.has_stopped:
                 study.stop()

@@ -60,7 +60,8 @@ def _finish_wandb_run() -> None:
 @contextmanager
 def _restoring_handlers(log: logging.Logger) -> Iterator[None]:
     """`logging.basicConfig` does nothing once there is a handler, so all trials would log into one file."""
-    before, level = list(log.handlers), log.level
+    before = list(log.handlers)
+    level = log.level
     try:
         yield
     finally:
@@ -84,7 +85,8 @@ def _restoring_settings() -> Iterator[None]:
 @contextmanager
 def _forgetting_own_modules(script: Script) -> Iterator[None]:
     """The modules beside a script are imported anew, since they may parse its flags or keep a model."""
-    before, home = set(sys.modules), Path(script.home)
+    before = set(sys.modules)
+    home = Path(script.home)
     try:
         yield
     finally:

@@ -16,7 +16,7 @@ from hf_ddp_ext.scripts.sweep.document import Value
 from hf_ddp_ext.scripts.sweep.file import Metric, SweepFile, is_constant
 from hf_ddp_ext.scripts.sweep.parameters import Stored
 from hf_ddp_ext.search.study.describe import printable
-from hf_ddp_ext.search.study.recovery import record_of
+from hf_ddp_ext.search.study.records import TrialRecord
 
 
 def show(best: FrozenTrial, script: Script, file: SweepFile, output_dir: list[str], ranks: int) -> None:
@@ -66,7 +66,7 @@ def _name_of_score(trial: FrozenTrial, metric: Metric) -> str:
 
 def _folders(trial: FrozenTrial) -> list[Path]:
     """Return where its first trainer saved. A script that adds to the name of its `output_dir` moves that deeper."""
-    record = record_of(trial)
-    runs = [Path(root, record["folders"][0]) for root in record.get("roots", ())]
+    record = TrialRecord.of(trial)
+    runs = [Path(root, record.folders[0]) for root in record.roots]
     firsts = [min(found) for run in runs if (found := [path for path in run.glob("trainer-*") if path.is_dir()])]
     return [folder for folder in firsts if not any(folder in other.parents for other in firsts)]

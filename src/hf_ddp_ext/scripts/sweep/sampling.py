@@ -25,7 +25,9 @@ Point = tuple[Stored, ...]
 def distribution_of(parameter: Parameter) -> BaseDistribution:
     if isinstance(parameter, Choices):
         return CategoricalDistribution(parameter.stored)
-    low, high, step = parameter.low, parameter.high, parameter.step
+    low = parameter.low
+    high = parameter.high
+    step = parameter.step
     if isinstance(step, int):  # Optuna has no logarithmic scale with other steps
         return IntDistribution(int(low), int(high), log=parameter.is_log and step == 1, step=step)
     return FloatDistribution(low, high, log=parameter.is_log and step is None, step=step)
@@ -62,7 +64,8 @@ class RandomSampler(optuna.samplers.RandomSampler):
 
     def __init__(self, parameters: Mapping[str, Parameter]) -> None:
         super().__init__()
-        self._parameters, self._generator = parameters, random.Random()
+        self._parameters = parameters
+        self._generator = random.Random()
 
     def sample_independent(self, study: optuna.Study, trial: FrozenTrial, name: str, _: BaseDistribution) -> Stored:
         return self._parameters[name].draw(self._generator)
@@ -118,7 +121,8 @@ class GridSampler(optuna.samplers.RandomSampler):
 
     def _tried(self, study: optuna.Study, asking: int | None = None) -> dict[Point, tuple[bool, int]]:
         """For each point of the grid that a trial has, tell whether its last one was a false start, and its number."""
-        forgiven, tried = set(Record.of(study).false_starts), {}
+        forgiven = set(Record.of(study).false_starts)
+        tried = {}
         for trial in study.get_trials(deepcopy=False):
             values = self._given.get(trial.number, {}) | trial.system_attrs.get("fixed_params", {}) | trial.params
             known = [name in values and each.holds(values[name]) for name, each in self._parameters.items()]

@@ -47,7 +47,9 @@ class Sweep:
     """One job's part of a sweep."""
 
     def __init__(self, script: Script, file: SweepFile, flags: Flags) -> None:
-        self._script, self._file, self._flags = script, file, flags
+        self._script = script
+        self._file = file
+        self._flags = flags
         self._output_flag: str | None = None
         self._output_dir: str | None = None
         self._study: optuna.Study | None = None
@@ -85,14 +87,17 @@ class Sweep:
             return job.group.broadcast_object("the sweep's exit code", code)
 
     def _search(self) -> None:
-        job, file, flags = self._job, self._file, self._flags
+        job = self._job
+        file = self._file
+        flags = self._flags
         size = flags.ranks_per_trial
         if size and job.size % size:
             divisors = ", ".join(str(each) for each in range(1, job.size + 1) if job.size % each == 0)
             raise SetupError(f"--ranks-per-trial {size} does not divide the job's {job.size} ranks. Use {divisors}.")
         with job.call("the start of the sweep"):
             try:
-                findings, problem = self._probe(), ""
+                findings = self._probe()
+                problem = ""
                 limits = self._open_study(job.progress) if job.rank == 0 else {}
             except SetupError as error:
                 problem = str(error)
@@ -127,7 +132,8 @@ class Sweep:
 
     def _probe(self) -> probe.Findings:
         """Also find the flag that names the script's output folder, and take it out of the fixed ones."""
-        file, command = self._file, self._file.command
+        file = self._file
+        command = self._file.command
         for flag in probe.OUTPUT_FLAGS:
             in_file = file.parameters.pop(flag[2:], None)
             given = command.take_flag(command.dashes + flag[2:])
@@ -144,7 +150,8 @@ class Sweep:
 
     def _open_study(self, progress: Callable[[], None]) -> dict[str, int | None]:
         """Return the limits on the number of trials, as `optimize` takes them."""
-        file, flags = self._file, self._flags
+        file = self._file
+        flags = self._flags
         place = flags.storage or os.path.join(self._root, JOURNAL)
         options = Options(
             storage=place if "://" in place else Path(place).expanduser().absolute(),
@@ -191,7 +198,8 @@ class Sweep:
 
     def _conclude(self) -> int:
         assert self._study is not None
-        failures, best = self._failures, best_trials(self._study)
+        failures = self._failures
+        best = best_trials(self._study)
         if failures.has_stopped or (failures.trials and not best):
             failures.forgive(self._study)
             first = failures.trials[0].user_attrs

@@ -23,7 +23,7 @@ from hf_ddp_ext.scripts.sweep import probe, rerun, sampling
 from hf_ddp_ext.scripts.sweep.file import Metric, SweepFile
 from hf_ddp_ext.search.worker import active_trial
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
-from hf_ddp_ext.tuning import trial_trainers
+from hf_ddp_ext.tuning.trial_callback import TrialTrainers
 
 
 @dataclass
@@ -39,12 +39,15 @@ class Objective:
     stops_early: bool
 
     def __call__(self, trial: optuna.trial.BaseTrial) -> float:
-        active, command = active_trial.current(), self.file.command
+        active = active_trial.current()
+        command = self.file.command
         assert active is not None
         values = sampling.values_of(self.file, lambda name, parameter: sampling.suggest(trial, name, parameter))
         words = [*command.arguments, *command.flags(values)]
         if self.output_flag:
-            words.append(f"{self.output_flag}={trial_trainers.reserve(active, self.output_dir)}")
+            folders = TrialTrainers.of(active).folders
+            folders.reserved = folders.next(self.output_dir)
+            words.append(f"{self.output_flag}={folders.reserved}")
         logged = _Logged(self.file.metric, active)
 
         def equip(trainer: Trainer) -> None:
@@ -70,7 +73,8 @@ class Objective:
         return logged.score() if active.is_leader else math.nan
 
     def _refuse_left_over_flags(self, error: Exception) -> None:
-        findings, command = self.findings, self.file.command
+        findings = self.findings
+        command = self.file.command
         advice = probe.about_settings_file(self.script, command)
         if advice and command.arguments[0] in findings.left_over and repr(command.arguments[0])[1:-1] in str(error):
             raise SearchRefused(advice) from None
@@ -99,7 +103,8 @@ class _Logged(TrainerCallback):
     """The last value of each number that a trial's trainers have logged."""
 
     def __init__(self, metric: Metric, active: ActiveTrial) -> None:
-        self.metric, self._active = metric, active
+        self.metric = metric
+        self._active = active
         self.values: dict[str, float] = {}
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *unused: object, **kw: object) -> None:
@@ -127,7 +132,8 @@ class _Logged(TrainerCallback):
         raise (ValueError if has_worked else SearchRefused)(self.why_missing("never logged"))
 
     def why_missing(self, verb: str, unlogged: Sequence[str] = ()) -> str:
-        wanted, known = self.metric.name, dict.fromkeys([*self.values, *unlogged])
+        wanted = self.metric.name
+        known = dict.fromkeys([*self.values, *unlogged])
         names = [name for name in known if not name.endswith(("_runtime", "_per_second"))]
         found = f"It has logged {', '.join(names)}." if names else "No Trainer has logged anything."
         if self.metric.is_from_training:
@@ -146,7 +152,8 @@ class _Reporter(PruningCallback):
     def __init__(self, trial: optuna.trial.BaseTrial, logged: _Logged, is_needed: bool) -> None:
         super().__init__(trial, logged.metric.name)
         self._names = logged.metric.spellings
-        self._logged, self._is_needed = logged, is_needed
+        self._logged = logged
+        self._is_needed = is_needed
 
     def on_log(
         self,

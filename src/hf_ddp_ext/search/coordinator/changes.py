@@ -15,12 +15,13 @@ from optuna.trial import TrialState
 from hf_ddp_ext.errors import SearchRefused, StudyRefused
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.study.choices import as_stored
-from hf_ddp_ext.search.study.recovery import record_of
+from hf_ddp_ext.search.study.records import TrialRecord
 
 FORMAT_VERSION = 1
 TRIALS_SEEN = 4
 """How many trials of each job take a fingerprint."""
-WHOLE, SAMPLE = "all rows of", "a sample of"
+WHOLE = "all rows of"
+SAMPLE = "a sample of"
 _ATTRIBUTE = "hf_ddp_ext:inputs"
 _MOST_KEPT = 40
 
@@ -55,7 +56,8 @@ class Changes:
     """Keeps the fingerprints in the study, and refuses one that contradicts them."""
 
     def __init__(self, study: optuna.Study, allows_changes: bool) -> None:
-        self._study, self._job = study, uuid.uuid4().hex[:12]
+        self._study = study
+        self._job = uuid.uuid4().hex[:12]
         stored = compat.study_attrs(study).get(_ATTRIBUTE, {})
         if stored.get("version", FORMAT_VERSION) > FORMAT_VERSION:
             raise ValueError("The study was written by a newer hf_ddp_ext. Upgrade to go on with it.")
@@ -65,7 +67,7 @@ class Changes:
 
     @property
     def wants_more(self) -> bool:
-        return len(self._own) < TRIALS_SEEN
+        return len(self._own) < TRIALS_SEEN and all(each.number is not None for each in self._own)
 
     def hear(self, inputs: Inputs) -> None:
         inputs.job = self._job
@@ -102,7 +104,8 @@ class Changes:
         if one.number is None or other.number is None:
             return set() if one.number == other.number else {"the way in"}
         trials = self._study.get_trials(deepcopy=False)
-        first, second = trials[one.number], trials[other.number]
+        first = trials[one.number]
+        second = trials[other.number]
         distributions = first.distributions | second.distributions
         names = {
             name for name in distributions if set(one.arguments.get(name, ())).isdisjoint(other.arguments.get(name, ()))
@@ -127,7 +130,7 @@ class Changes:
 def _has_results(study: optuna.Study) -> bool:
     """Tell whether any trial has a score, or may go on from a checkpoint."""
     for trial in study.get_trials(deepcopy=False):
-        is_unfinished = not trial.state.is_finished() and bool(record_of(trial).get("folders"))
+        is_unfinished = not trial.state.is_finished() and bool(TrialRecord.of(trial).folders)
         if is_unfinished or trial.state in (TrialState.COMPLETE, TrialState.PRUNED):
             return True
     return False

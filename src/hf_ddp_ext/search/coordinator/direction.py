@@ -15,8 +15,7 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.search import compat, goals
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.options import Options, directions_of
-from hf_ddp_ext.search.study.recovery import record_of
-from hf_ddp_ext.search.study.study_record import note_on_study, record_of_study
+from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
 
 Recognizer = Callable[[float, Mapping[str, float]], Goal]
 """Returns the goal of a finished trial, from its score and its stored metrics."""
@@ -25,10 +24,10 @@ _ASK = "Pass direction='maximize' or direction='minimize' (to hf_ddp_ext.optimiz
 
 def may_turn(study: optuna.Study) -> bool:
     """Tell whether nobody chose the study's direction, and no decision has depended on it."""
-    if not record_of_study(study).get("direction_is_assumed"):
+    if not StudyRecord.of(study).direction_is_assumed:
         return False
     for trial in study.get_trials(deepcopy=False):
-        is_at_a_rung = "scheduled" in record_of(trial) and trial.intermediate_values and not trial.state.is_finished()
+        is_at_a_rung = TrialRecord.of(trial).scheduled and trial.intermediate_values and not trial.state.is_finished()
         if is_at_a_rung or trial.state in (TrialState.COMPLETE, TrialState.PRUNED):
             return False
     return True
@@ -42,7 +41,8 @@ class Direction:
     """Hears what the trials' scores are, says so once, and turns the study or refuses where they do not fit it."""
 
     def __init__(self, study: optuna.Study, options: Options, recognize: Recognizer | None) -> None:
-        self._study, self._has_scheduler = study, options.scheduler is not None
+        self._study = study
+        self._has_scheduler = options.scheduler is not None
         is_chosen_study = options.study is not None and directions_of(study) != ["minimize"]
         self._is_given = options.has_direction or is_chosen_study
         self._score = self._earlier_score(recognize or _recognize)
@@ -57,7 +57,7 @@ class Direction:
         complete = self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         if not complete or len(self._study.directions) > 1:
             return None
-        if recorded := record_of_study(self._study).get("score"):
+        if recorded := StudyRecord.of(self._study).score:
             return Goal(**recorded)
         for trial in complete:
             stored = trial.user_attrs.get("metrics")
@@ -76,10 +76,11 @@ class Direction:
         elif goal.is_sure and not self._is_settled:
             if self._watched and goal.higher_is_better is None and not goal.conflict:
                 goal = replace(goal, higher_is_better=self._watched.higher_is_better)
-            self._score, self._is_settled = goal, True
+            self._score = goal
+            self._is_settled = True
             self._compare()
             self._follow(goal)
-            note_on_study(self._study, score=asdict(goal))
+            StudyRecord.update(self._study, score=asdict(goal))
             self._announce(goal)
 
     def _follow(self, goal: Goal) -> None:
@@ -88,17 +89,18 @@ class Direction:
             return
         if goal.conflict:
             raise StudyRefused(f"{goal.conflict} {_ASK}")
-        wanted, (stored,) = "maximize" if goal.higher_is_better else "minimize", directions_of(study)
+        wanted = "maximize" if goal.higher_is_better else "minimize"
+        (stored,) = directions_of(study)
         if wanted == stored:
             return
         # Another job on the same study may have turned it since this one opened it.
-        if may_turn(study) or record_of_study(study).get("turned_to") == wanted:
+        if may_turn(study) or StudyRecord.of(study).turned_to == wanted:
             if not compat.set_direction(study, wanted):
                 raise StudyRefused(
                     f"Higher is better for {goal.name}, but this kind of storage cannot change a study's direction. "
                     "Pass direction='maximize', and another study_name."
                 )
-            note_on_study(study, turned_to=wanted)
+            StudyRecord.update(study, turned_to=wanted)
             return
         raise StudyRefused(
             f"The study {study.study_name!r} has the direction {stored!r}, but with no direction given, {goal.name} "
@@ -112,7 +114,8 @@ class Direction:
         logger.info(f"The search {ways} {goal.name}.{hint}")
 
     def _compare(self) -> None:
-        score, watched = self._score, self._watched
+        score = self._score
+        watched = self._watched
         if not score or not watched or self.misleads_pruner:
             return
         if {score.higher_is_better, watched.higher_is_better} != {True, False}:

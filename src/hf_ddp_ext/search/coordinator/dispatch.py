@@ -21,14 +21,13 @@ from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.coordinator.changes import Changes, Inputs
 from hf_ddp_ext.search.coordinator.direction import Direction, Recognizer
 from hf_ddp_ext.search.coordinator.progress import Progress
-from hf_ddp_ext.search.coordinator.served_trial import Habits, ServedTrial
+from hf_ddp_ext.search.coordinator.served_trial import ObjectiveTraits, ServedTrial
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.halving.scheduler import Scheduler
 from hf_ddp_ext.search.halving.wave import Entry
 from hf_ddp_ext.search.messages import (
     Finding,
     Folder,
-    Leg,
     NextTrial,
     Order,
     Outcome,
@@ -36,13 +35,15 @@ from hf_ddp_ext.search.messages import (
     PausedState,
     Request,
     RungReached,
+    Segment,
     StudyCall,
     Wait,
 )
 from hf_ddp_ext.search.options import Options, directions_of
 from hf_ddp_ext.search.study import choices, folders, storage
 from hf_ddp_ext.search.study.describe import best_trials
-from hf_ddp_ext.search.study.recovery import TrialRecovery, record_of
+from hf_ddp_ext.search.study.records import TrialRecord
+from hf_ddp_ext.search.study.recovery import TrialRecovery
 
 FREEING_LIMIT_S = 30.0
 """How long a trial that has timed out gets to stop, before the job ends so that its launcher can restart it."""
@@ -65,14 +66,19 @@ class Coordinator:
     def __init__(
         self, study: optuna.Study, options: Options, job: Job, groups: list[list[int]], keys: Store, as_lines: bool
     ) -> None:
-        self.study, self._options, self._job, self._groups, self._keys = study, options, job, groups, keys
+        self.study = study
+        self._options = options
+        self._job = job
+        self._groups = groups
+        self._keys = keys
         self.failure: Report | None = None
         self.error: BaseException | None = None
         """The failure's exception, if the study's own code raised it."""
         self.preempted = self._stopped = self._sampler_ran_out = False
-        self.habits = Habits()
+        self.traits = ObjectiveTraits()
         self._own_rates: list[OwnRates] = []
-        self._started, self._began = 0, time.monotonic()
+        self._started = 0
+        self._began = time.monotonic()
         self._orders = self._changes = 0
         self._running: dict[int, _Running] = {}
         self._given: dict[int, Order] = {}
@@ -143,7 +149,8 @@ class Coordinator:
     # Giving out trials.
 
     def _next_trial(self, request: NextTrial) -> Order | Wait | None:
-        group, outcome = request.group, request.outcome
+        group = request.group
+        outcome = request.outcome
         try:
             with storage.naming_faults(self.study):
                 if given := self._given.get(group):
@@ -155,12 +162,12 @@ class Coordinator:
                 if self.scheduler is None:
                     return self._start(self.serve(), request, [group]) if self.may_draw() else None
                 self.preempted |= self._job.preempted
-                work = None if self.failure or self.preempted else self.scheduler.next_leg(group)
+                work = None if self.failure or self.preempted else self.scheduler.next_segment(group)
                 if not isinstance(work, Entry):
                     return work and Wait(self._changes, work.seconds)
                 assert work.served is not None and work.groups is not None
-                leg = Leg(len(work.curve.scores), work.kept)
-                return self._start(work.served, request, work.groups, leg, work.seconds_spent)
+                segment = Segment(len(work.curve.scores), work.kept)
+                return self._start(work.served, request, work.groups, segment, work.seconds_spent)
         except BaseException as error:
             place = Status(0, phase="the study (its storage, sampler or callbacks)")
             self._fail(Report.of_exception(place, error), error)
@@ -197,30 +204,42 @@ class Coordinator:
 
     def serve(self, trial: optuna.Trial | None = None) -> ServedTrial:
         """Draw a new trial, unless one is given."""
-        self._started += trial is None
-        return ServedTrial(trial or self.recovery.ask(), self.recovery, self.habits)
+        if trial is None:
+            self._started += 1
+        return ServedTrial(trial or self.recovery.ask(), self.recovery, self.traits)
 
     def _start(
-        self, served: ServedTrial, asker: NextTrial, groups: Sequence[int], leg: Leg | None = None, spent: float = 0
+        self,
+        served: ServedTrial,
+        asker: NextTrial,
+        groups: Sequence[int],
+        segment: Segment | None = None,
+        spent: float = 0,
     ) -> Order:
-        trial, record = served.trial, record_of(compat.frozen(self.study, served.trial))
+        trial = served.trial
+        record = TrialRecord.of(compat.frozen(self.study, served.trial))
         members = [rank for group in groups for rank in self._groups[group]]
         self._orders += 1
         order = Order(
             trial.number,
-            f"{record['job']}-{self._orders}",
+            f"{record.job}-{self._orders}",
             directions_of(self.study),
-            record["token"],
-            **{key: record[key] for key in ("folders", "strangers", "reported") if key in record},
+            record.token or "",
+            record.folders,
+            record.strangers,
+            record.reported,
             scales_steps=self.recovery.scales_steps,
             wants_inputs=self._inputs.wants_more,
-            leg=leg,
+            segment=segment,
             wide=members if len(groups) > 1 else None,
         )
-        losers, stale, beaten = self.losers(), self.stale(), self.beaten()
+        losers = self.losers()
+        stale = self.stale()
+        beaten = self.beaten()
         for group in groups:
             removed = self._removed.setdefault(group, set())
-            new_losers, new_stale = [x for x in losers if x not in removed], [x for x in stale if x not in removed]
+            new_losers = [x for x in losers if x not in removed]
+            new_stale = [x for x in stale if x not in removed]
             removed.update(new_losers, new_stale)
             freed = self._freed.setdefault(group, set())
             new_beaten = [folder for folder in beaten if folder not in freed]
@@ -235,7 +254,8 @@ class Coordinator:
 
     def _settle(self, group: int, outcome: Outcome, why: str = "preempted (SIGTERM)") -> None:
         running = self._running.pop(group)
-        served, number = running.served, running.served.trial.number
+        served = running.served
+        number = running.served.trial.number
         served.metrics = outcome.metrics or served.metrics
         if running.timer:
             running.timer.cancel()
@@ -245,7 +265,7 @@ class Coordinator:
         ended = self._tell(served, outcome, why)
         if self.scheduler:
             value = ended.value if ended.state == TrialState.COMPLETE else None
-            self.scheduler.ended(number, value, bool(record_of(ended).get("replaced")))
+            self.scheduler.ended(number, value, bool(TrialRecord.of(ended).replaced))
         self._call_back(ended)
 
     def prune(self, served: ServedTrial) -> None:
@@ -253,8 +273,11 @@ class Coordinator:
 
     def _tell(self, served: ServedTrial, outcome: Outcome, why: str = "") -> FrozenTrial:
         """Record a trial as complete, pruned, failed or interrupted. A failure that is not caught ends the search."""
-        trial, report, attrs = served.trial, outcome.report, {}
-        state, values = TrialState.FAIL, None
+        trial = served.trial
+        report = outcome.report
+        attrs = {}
+        state = TrialState.FAIL
+        values = None
         is_others_fault = report is not None and (report == self.failure or report.is_interrupt)
         is_others_fault |= report is not None and _is_no_fault_of_the_values(report.as_exception())
         if report and report.verdict == "raise":
@@ -264,7 +287,7 @@ class Coordinator:
             attrs["failure"] = (
                 f"Interrupted: {report.cause if report else why}. It runs again when the study is resumed."
             )
-            self.recovery.note(trial, replaced=True)
+            TrialRecord.update(self.study, trial, replaced=True)
         elif report:
             attrs |= {"failure": report.cause, "failed_rank": report.rank, "traceback": report.traceback}  # type: ignore[dict-item]
         elif outcome.end == "pruned":
@@ -272,9 +295,10 @@ class Coordinator:
         elif problem := self._problem_with(outcome.values):
             attrs["failure"] = problem
         else:
-            state, values = TrialState.COMPLETE, outcome.values
+            state = TrialState.COMPLETE
+            values = outcome.values
             if outcome.best_checkpoint:
-                self.recovery.note(trial, best=list(outcome.best_checkpoint))
+                TrialRecord.update(self.study, trial, best=list(outcome.best_checkpoint))
         metrics = (
             {"metrics": _for_json(served.metrics)} if served.metrics and "metrics" not in served.users_attrs else {}
         )
@@ -284,7 +308,7 @@ class Coordinator:
         # A stop from inside `tell` is the sampler's. It takes an interrupted trial for done, but that must run again.
         self._sampler_ran_out |= self._stopped and not was_stopped
         self._stopped = was_stopped
-        if record_of(ended).get("replaced"):
+        if TrialRecord.of(ended).replaced:
             self.recovery.queue_again(ended)
         else:
             self._progress.advance(self.study, ended)
@@ -304,7 +328,8 @@ class Coordinator:
     def _fail(self, report: Report, error: BaseException | None = None) -> None:
         """End the search, and the trials that other groups are running."""
         if self.failure is None:
-            self.failure, self.error = report, error
+            self.failure = report
+            self.error = error
             for running in self._running.values():
                 self._job.cancel_trial(running.family, running.order.key, report)
             self._wake()
@@ -313,28 +338,33 @@ class Coordinator:
 
     def _after(self, running: _Running, seconds: float, action: Callable[[int, _Running], None], group: int) -> None:
         running.timer = threading.Timer(seconds, action, [group, running])
-        running.timer.name, running.timer.daemon = "hf_ddp_ext-trial-timeout", True
+        running.timer.name = "hf_ddp_ext-trial-timeout"
+        running.timer.daemon = True
         running.timer.start()
 
     def _timeout_report(self, running: _Running) -> Report:
-        number, seconds = running.served.trial.number, self._options.trial_timeout
+        number = running.served.trial.number
+        seconds = self._options.trial_timeout
         error = TimeoutError(f"Trial {number} was still running after trial_timeout={seconds:g} s.")
         report = Report.of_exception(Status(running.members[0], trial=number), error)
-        report.cause, report.remedy, report.verdict = str(error), "Raise trial_timeout if it is only slow.", "timeout"
+        report.cause = str(error)
+        report.remedy = "Raise trial_timeout if it is only slow."
+        report.verdict = "timeout"
         return report
 
     def _time_out(self, group: int, running: _Running) -> None:
         with self._lock:
             if self._running.get(group) is running:
                 report = self._timeout_report(running)
-                self.recovery.note(running.served.trial, given_up=report.cause)
+                TrialRecord.update(self.study, running.served.trial, given_up=report.cause)
                 self._job.cancel_trial(running.family, running.order.key, report)
                 self._after(running, FREEING_LIMIT_S, self._give_up_on_ranks, group)
 
     def _give_up_on_ranks(self, group: int, running: _Running) -> None:
         if self._running.get(group) is running:
             report = self._timeout_report(running)
-            report.kind, report.frozen = "hang", [rank for rank in running.members if rank != self._job.rank]
+            report.kind = "hang"
+            report.frozen = [rank for rank in running.members if rank != self._job.rank]
             report.cause += f" Its ranks could not be freed within {FREEING_LIMIT_S:g} s."
             report.remedy = "Start the job again, or use --max-restarts: the search goes on without that trial."
             self._job.end(report)
@@ -343,7 +373,7 @@ class Coordinator:
         """The job is ending because of `rank`. Note that the other groups' trials are not to blame."""
         for running in list(self._running.values()):
             if rank not in running.members:
-                self.recovery.note(running.served.trial, spared=True)
+                TrialRecord.update(self.study, running.served.trial, spared=True)
 
     # What may be removed from the disk.
 
@@ -356,15 +386,15 @@ class Coordinator:
 
     def beaten(self) -> list[Folder]:
         """Return the folders of trials that kept their weights as the best, and are the best no longer."""
-        return self._losing_folders(lambda record: "keeps_model_in" in record)
+        return self._losing_folders(lambda record: record.keeps_model_in is not None)
 
-    def _losing_folders(self, is_wanted: Callable[[Mapping[str, object]], bool]) -> list[Folder]:
+    def _losing_folders(self, is_wanted: Callable[[TrialRecord], bool]) -> list[Folder]:
         winners = {trial.number for trial in best_trials(self.study)}
         needed: set[str] = set()
         finished: dict[Folder, None] = {}
         for trial in self.study.get_trials(deepcopy=False):
-            record = record_of(trial)
-            names = record.get("folders", ())
+            record = TrialRecord.of(trial)
+            names = record.folders
             if trial.number in winners or not trial.state.is_finished():
                 needed.update(names)
             elif is_wanted(record):

@@ -15,7 +15,7 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.messages import TrialCall
 from hf_ddp_ext.search.study.describe import best_trials, short
-from hf_ddp_ext.search.study.recovery import record_of
+from hf_ddp_ext.search.study.records import TrialRecord
 
 _LOGGERS_WITH_HANDLERS = (None, "hf_ddp_ext", "optuna", "transformers", "datasets")
 
@@ -44,17 +44,20 @@ class Progress:
     """Shows a bar, or with `as_lines` puts what the bar would say at the end of each trial's line."""
 
     def __init__(self, total: int | None, timeout: float | None, as_lines: bool) -> None:
-        self._total, self._timeout, self._began, self._done = total, timeout, time.monotonic(), 0
+        self._total = total
+        self._timeout = timeout
+        self._began = time.monotonic()
+        self._done = 0
         self._expected_s = timeout
         self._status = self._count()
         self._patcher = Patcher()
         layout = "{percentage:3.0f}%|{bar}| {desc}" if total else "{desc}"
         self._bar = None if as_lines else tqdm(total=total, bar_format=layout, desc=self._status, dynamic_ncols=True)
         if self._bar is not None:
-            self._patcher.wrap(warnings, "showwarning", self._above_the_bar)
+            self._patcher.apply(warnings, self._show_warning)
             for handler in {each for name in _LOGGERS_WITH_HANDLERS for each in logging.getLogger(name).handlers}:
                 if not isinstance(handler, logging.FileHandler | logging.NullHandler):
-                    self._patcher.wrap(handler, "emit", self._above_the_bar)
+                    self._patcher.apply(handler, self._above_the_bar)
 
     def outlook(self) -> dict[str, float | None]:
         """Return how far this job is, for its lease. `hf-ddp study status` reads it from there."""
@@ -95,6 +98,9 @@ class Progress:
     def _seconds_left(self) -> float | None:
         return None if self._expected_s is None else max(0.0, self._began + self._expected_s - time.monotonic())
 
+    def _show_warning(self, original: Callable[..., object], *args: object, **kwargs: object) -> None:
+        self._above_the_bar(original, *args, **kwargs)
+
     def _above_the_bar(self, write: Callable[..., object], *args: object, **kwargs: object) -> None:
         """Take the bar off the screen while `write` runs, and draw it again below.
 
@@ -108,9 +114,9 @@ class Progress:
 
 def _unfinished_work(study: optuna.Study, ended: FrozenTrial) -> float:
     """Count this job's running trials as half done, and its paused ones as done, since few of those train further."""
-    records = map(record_of, study.get_trials(deepcopy=False, states=[TrialState.RUNNING]))
-    job = record_of(ended).get("job")
-    return sum(1 if record.get("paused") else 0.5 for record in records if record.get("job") == job)
+    records = map(TrialRecord.of, study.get_trials(deepcopy=False, states=[TrialState.RUNNING]))
+    job = TrialRecord.of(ended).job
+    return sum(1 if record.paused else 0.5 for record in records if record.job == job)
 
 
 def _describe(trial: FrozenTrial) -> str:

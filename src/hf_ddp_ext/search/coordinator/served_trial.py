@@ -10,11 +10,12 @@ from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.messages import TrialCall
 from hf_ddp_ext.search.study import choices
 from hf_ddp_ext.search.study.describe import best_trials
-from hf_ddp_ext.search.study.recovery import TrialRecovery, record_of
+from hf_ddp_ext.search.study.records import TrialRecord
+from hf_ddp_ext.search.study.recovery import TrialRecovery
 
 
 @dataclass
-class Habits:
+class ObjectiveTraits:
     """What the trials of one search have shown about its objective."""
 
     choices: dict[str, list[object]] = field(default_factory=dict)
@@ -26,8 +27,11 @@ class Habits:
 class ServedTrial:
     """Several ranks ask each question. The real trial hears it once, and all get that answer."""
 
-    def __init__(self, trial: optuna.Trial, recovery: TrialRecovery, habits: Habits) -> None:
-        self.trial, self._recovery, self._habits, self._known_choices = trial, recovery, habits, habits.choices
+    def __init__(self, trial: optuna.Trial, recovery: TrialRecovery, traits: ObjectiveTraits) -> None:
+        self.trial = trial
+        self._recovery = recovery
+        self._traits = traits
+        self._known_choices = traits.choices
         self.has_drawn = False
         """It has come so far that it is unlikely to ask for more values."""
         self.metrics: Mapping[str, object] | None = None
@@ -72,7 +76,7 @@ class ServedTrial:
         return place
 
     def report(self, value: float, step: int, is_leader: bool = True) -> None:
-        if self._habits.reports_differ and not is_leader:
+        if self._traits.reports_differ and not is_leader:
             return
         if step not in self._reported:
             self.trial.report(value, step)
@@ -80,7 +84,7 @@ class ServedTrial:
             return
         known, is_leaders = self._reported[step]
         if is_leader != is_leaders and str(value) != str(known):
-            self._habits.reports_differ = True
+            self._traits.reports_differ = True
             say_once(
                 "Ranks report different values for one step. Only rank 0's count, so a rank that asks should_prune "
                 "before rank 0 has reported makes the trial go on. Report the same value on all ranks, or call report "
@@ -113,18 +117,23 @@ class ServedTrial:
             leads = [sign * (own - other) for sign, own, other in zip(signs, values, best.values, strict=True)]
             if min(leads) >= 0 and max(leads) > 0:
                 return False
-        self._recovery.note(self.trial, keeps_model_in=root)
+        TrialRecord.update(self.trial.study, self.trial, keeps_model_in=root)
         return True
 
     def claim_folder(self, name: str, root: str | None) -> bool:
         """Record a folder as this trial's, unless another trial of the study has it, perhaps on another host."""
-        study, own = self.trial.study, record_of(compat.frozen(self.trial.study, self.trial))
-        folders, roots = own.get("folders", []), own.get("roots", [])
-        others = (record_of(trial) for trial in study.get_trials(deepcopy=False))
-        if name not in folders and any(name in other.get("folders", ()) for other in others):
+        study = self.trial.study
+        own = TrialRecord.of(compat.frozen(self.trial.study, self.trial))
+        folders = own.folders
+        roots = own.roots
+        others = (TrialRecord.of(trial) for trial in study.get_trials(deepcopy=False))
+        if name not in folders and any(name in other.folders for other in others):
             return False
-        self._recovery.note(
-            self.trial, folders=list(dict.fromkeys([*folders, name])), roots=list(filter(None, {*roots, root}))
+        TrialRecord.update(
+            self.trial.study,
+            self.trial,
+            folders=list(dict.fromkeys([*folders, name])),
+            roots=list(filter(None, {*roots, root})),
         )
         return True
 

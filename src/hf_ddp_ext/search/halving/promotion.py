@@ -69,7 +69,7 @@ def tasks(curves: Sequence[Curve], groups: int) -> list[Task]:
     lost: set[int] = set()
     while True:
         fields = [[place for place in range(len(curves)) if place not in lost]]
-        narrow = len(curves)  # only its first leg shows whether a trial can be run on several groups
+        narrow = len(curves)  # only its first segment shows whether a trial can be run on several groups
         for rung in range(RUNGS + 1):
             new = [place for place in fields[rung] if place not in sent[rung] and not curves[place].is_incumbent]
             now = [task for task in _spread(new, groups, narrow) if _lacks(curves[task.place], rung)]
@@ -92,7 +92,8 @@ def tasks(curves: Sequence[Curve], groups: int) -> list[Task]:
         wider = [max(width, _width_needed(curves, fields, rung, width)) for rung, width in enumerate(widths)]
         if wider == widths and not newly_lost:
             return []
-        widths, lost = wider, lost | newly_lost
+        widths = wider
+        lost = lost | newly_lost
 
 
 def _lacks(curve: Curve, rung: int) -> bool:
@@ -104,7 +105,8 @@ def _promote(curves: Sequence[Curve], places: Sequence[int], rung: int, width: i
     ranked = ranking(curves, rung, places)
     while width < len(ranked) and curves[ranked[width]].scores[rung] == curves[ranked[width - 1]].scores[rung]:
         width += 1
-    best, rest = ranked[:width], ranked[width:]
+    best = ranked[:width]
+    rest = ranked[width:]
     if not rest:
         return best
     if rung == 0:  # one score says nothing about pace, so the worst trial and a middling one go on
@@ -120,7 +122,8 @@ def _promote(curves: Sequence[Curve], places: Sequence[int], rung: int, width: i
 
 def _width_needed(curves: Sequence[Curve], fields: Sequence[Sequence[int]], rung: int, width: int) -> int:
     """Return a width whose better half holds each trial that later led by more than noise."""
-    early, needed = ranking(curves, rung, fields[rung]), 0
+    early = ranking(curves, rung, fields[rung])
+    needed = 0
     favourites = early[: math.ceil(width / 2)]
     for later in range(rung + 1, RUNGS + 1):
         ranked = ranking(curves, later, fields[later])
@@ -149,7 +152,8 @@ def _certain(curves: Sequence[Curve], places: Sequence[int], rung: int, count: i
 def _spread(places: Sequence[int], groups: int, narrow: int = 0) -> list[Task]:
     """Give each trial one group. After the first `narrow`, those of a last round that is not full get several."""
     rest = len(places) % groups
-    wide, narrow = _groups_for(rest, groups), max(narrow, len(places) - rest)
+    wide = _groups_for(rest, groups)
+    narrow = max(narrow, len(places) - rest)
     return [Task(place, 1 if index < narrow else wide) for index, place in enumerate(places)]
 
 

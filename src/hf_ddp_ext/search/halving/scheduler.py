@@ -1,4 +1,4 @@
-"""`scheduler="halving"`, on the coordinator: it gives each free group the next leg of a trial, wave by wave."""
+"""`scheduler="halving"`, on the coordinator: it gives each free group the next segment of a trial, wave by wave."""
 
 import math
 import time
@@ -18,7 +18,8 @@ from hf_ddp_ext.search.halving.time_plan import TimePlan
 from hf_ddp_ext.search.halving.wave import Entry, Wave
 from hf_ddp_ext.search.messages import PausedState, RungReached, Verdict, Wait
 from hf_ddp_ext.search.study import folders
-from hf_ddp_ext.search.study.recovery import TrialRecovery, record_of
+from hf_ddp_ext.search.study.records import TrialRecord
+from hf_ddp_ext.search.study.recovery import TrialRecovery
 
 SMALL_STATES_BYTES = 1 << 30
 """If a whole wave's paused states fit into this, all are kept."""
@@ -44,21 +45,27 @@ class Scheduler:
     """One thread at a time calls it. `wake` tells the groups that wait to ask again."""
 
     def __init__(self, host: Host, groups: int, deadline: float | None, wake: Callable[[], None]) -> None:
-        self._host, self._study, self._groups, self._wake = host, host.study, groups, wake
-        self._total, self._plan = host.room(), TimePlan(deadline, groups)
+        self._host = host
+        self._study = host.study
+        self._groups = groups
+        self._wake = wake
+        self._total = host.room()
+        self._plan = TimePlan(deadline, groups)
         self._wave: Wave | None = None
         self._idle: set[int] = set()
         self._pausing: dict[int, tuple[list[float], bool]] = {}
         self._began: dict[int, float] = {}
         self._drawing: tuple[ServedTrial, float] | None = None
         self._spaces: set[frozenset[str]] = set()
-        self._can_widen, self._is_hurrying, self._state_bytes = True, False, 0
+        self._can_widen = True
+        self._is_hurrying = False
+        self._state_bytes = 0
         self.stale: list[PausedState] = []
         """The paused states that have been given up, in that order."""
 
     # Giving out work.
 
-    def next_leg(self, group: int) -> Entry | Wait | None:
+    def next_segment(self, group: int) -> Entry | Wait | None:
         """Return a trial that this group must now run, with others if it says so. None ends the search."""
         self._idle.add(group)
         while current := self._wave or self._open_wave():
@@ -95,10 +102,11 @@ class Scheduler:
         return self._plan.last_tasks(entries, bool(self._study.get_trials(False, [TrialState.COMPLETE])))
 
     def _open_wave(self) -> Wave | None:
-        study, adopted = self._study, self._host.recovery.adopted
+        study = self._study
+        adopted = self._host.recovery.adopted
         queued = study.get_trials(deepcopy=False, states=[TrialState.WAITING])
         may_draw = self._may_draw(1)
-        if begun := wave.unfinished([*adopted, *queued * may_draw]):
+        if begun := wave.unfinished([*adopted, *queued] if may_draw else adopted):
             self._wave = Wave(study, begun[1], begun[0])
             for trial in [trial for trial in adopted if wave.facts_of(trial)["wave"] == self._wave.name]:
                 adopted.remove(trial)
@@ -130,7 +138,9 @@ class Scheduler:
 
     def _begin(self, entry: Entry, block: range) -> Entry:
         assert entry.number is not None
-        entry.groups, entry.last_group, self._began[entry.number] = block, block[0], time.monotonic()
+        entry.groups = block
+        entry.last_group = block[0]
+        self._began[entry.number] = time.monotonic()
         self._idle.difference_update(block)
         self._record(entry, paused=False)
         if len(block) > 1:
@@ -150,9 +160,12 @@ class Scheduler:
     def reach(self, report: RungReached) -> Verdict:
         """A score counts only once the trial goes on or has paused, so a retry is always due where it is heading."""
         assert self._wave is not None
-        current, entry, number = self._wave, self._wave.find(report.number), report.number
+        current = self._wave
+        entry = self._wave.find(report.number)
+        number = report.number
         score = wave.sign_of(self._study) * report.score if math.isfinite(report.score) else math.inf
-        before, groups = entry.curve, entry.groups or ()
+        before = entry.curve
+        groups = entry.groups or ()
         if not before.scores and math.isfinite(score):
             self._plan.learn(time.monotonic() - self._began[number], report.seconds_left)
         self._can_widen &= report.can_widen
@@ -168,7 +181,8 @@ class Scheduler:
             self._wake()
             return "go on"
         saves = not entry.curve.has_ended and (task is not None or self._deserves_a_state(current, place))
-        entry.curve, self._pausing[number] = before, (scores, saves)
+        entry.curve = before
+        self._pausing[number] = (scores, saves)
         return "save and pause" if saves else "pause"
 
     def paused(self, number: int) -> None:
@@ -200,7 +214,8 @@ class Scheduler:
             )
         if not runs_again:
             self._give_up(entry, None)
-        entry.curve.has_ended, entry.served = True, None
+        entry.curve.has_ended = True
+        entry.served = None
 
     def _stop(self, number: int) -> tuple[Wave, Entry]:
         assert self._wave is not None
@@ -213,21 +228,20 @@ class Scheduler:
     # Paused states.
 
     def _deserves_a_state(self, current: Wave, place: int) -> bool:
-        """A trial without one can still be promoted. It then trains its earlier legs again, to the same weights."""
+        """A trial without one can still be promoted. It then trains its earlier segments again, to the same weights."""
         curves = current.curves
         if self._state_bytes * len(curves) <= SMALL_STATES_BYTES:
             return True
-        rung, most = len(curves[place].scores) - 1, max(MOST_KEPT_AT_A_RUNG, 2 * self._groups)
-        return (
-            place
-            in promotion.ranking(curves, rung)[: min(most, promotion.first_widths(len(curves))[rung] + bool(rung))]
-        )
+        rung = len(curves[place].scores) - 1
+        challengers = 1 if rung else 0
+        in_line = promotion.first_widths(len(curves))[rung] + challengers
+        return place in promotion.ranking(curves, rung)[: min(in_line, max(MOST_KEPT_AT_A_RUNG, 2 * self._groups))]
 
     def _give_up(self, entry: Entry, rung: int | None) -> None:
         assert entry.served is not None
-        record = record_of(compat.frozen(self._study, entry.served.trial))
+        record = TrialRecord.of(compat.frozen(self._study, entry.served.trial))
         self.stale += [PausedState(folder, rung) for folder in folders.of_record(record)]
 
     def _record(self, entry: Entry, paused: bool) -> None:
         assert self._wave is not None and entry.served is not None
-        self._host.recovery.note(entry.served.trial, scheduled=self._wave.facts(entry), paused=paused)
+        TrialRecord.update(self._study, entry.served.trial, scheduled=self._wave.facts(entry), paused=paused)

@@ -16,12 +16,13 @@ class TimePlan:
     """Estimates from the pace of the trials so far. Without a deadline, or before any trial has shown it, all fits."""
 
     def __init__(self, deadline: float | None, groups: int) -> None:
-        self._deadline, self._groups = deadline, groups
-        self._first_legs: list[float] = []
+        self._deadline = deadline
+        self._groups = groups
+        self._first_segments: list[float] = []
         self._rests: list[float] = []
 
-    def learn(self, first_leg: float, rest: float) -> None:
-        self._first_legs.append(first_leg)
+    def learn(self, first_segment: float, rest: float) -> None:
+        self._first_segments.append(first_segment)
         self._rests.append(rest)
 
     def _fits(self, seconds: float) -> bool:
@@ -33,22 +34,25 @@ class TimePlan:
             return True
         rounds = [math.ceil(min(trials, width + 1) / self._groups) for width in promotion.first_widths(trials)]
         rests = [fmean(self._rests) * (1 - fraction) / (1 - FRACTIONS[0]) for fraction in FRACTIONS]
-        legs = [self._next_leg(rung, rest) for rung, rest in enumerate(rests)]
-        return self._fits(fmean(self._first_legs) + sum(count * leg for count, leg in zip(rounds, legs, strict=True)))
+        segments = [self._next_segment(rung, rest) for rung, rest in enumerate(rests)]
+        return self._fits(
+            fmean(self._first_segments) + sum(count * segment for count, segment in zip(rounds, segments, strict=True))
+        )
 
-    def _next_leg(self, rung: int, rest: float) -> float:
+    def _next_segment(self, rung: int, rest: float) -> float:
         if rung >= RUNGS - 1:
             return rest
         share = (FRACTIONS[rung + 1] - FRACTIONS[rung]) / (1 - FRACTIONS[rung])
-        return min(rest, max(share * rest, fmean(self._first_legs or [0.0])))
+        return min(rest, max(share * rest, fmean(self._first_segments or [0.0])))
 
     def must_hurry(self, entries: Sequence[Entry], entry: Entry) -> bool:
-        """Tell whether this trial's next leg would leave the leading trial too little time to finish."""
+        """Tell whether this trial's next segment would leave the leading trial too little time to finish."""
         if self._deadline is None or not entry.curve.scores:
             return False
-        rung, leaders = len(entry.curve.scores) - 1, _leaders(entries)
+        rung = len(entry.curve.scores) - 1
+        leaders = _leaders(entries)
         after = entries[leaders[0]].seconds_left if leaders and rung < RUNGS - 1 else 0.0
-        return not self._fits(self._next_leg(rung, entry.seconds_left) + after)
+        return not self._fits(self._next_segment(rung, entry.seconds_left) + after)
 
     def last_tasks(self, entries: Sequence[Entry], has_result: bool) -> list[Task]:
         """Return the leading trials that can still finish. If the study has no result, the first one must."""
@@ -59,7 +63,8 @@ class TimePlan:
 
 def _leaders(entries: Sequence[Entry]) -> list[int]:
     """Return the unfinished trials that are among the first two at the last rung that they reached, best first."""
-    curves, standings = [entry.curve for entry in entries], []
+    curves = [entry.curve for entry in entries]
+    standings = []
     # A trial that has failed or diverged gives its place to the next best.
     sound = [place for place, curve in enumerate(curves) if not curve.has_ended or len(curve.scores) > RUNGS]
     for rung in range(RUNGS):

@@ -15,7 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext.search.coordinator.served_trial import ServedTrial
 from hf_ddp_ext.search.halving.promotion import Curve
-from hf_ddp_ext.search.study.recovery import record_of
+from hf_ddp_ext.search.study.records import TrialRecord
 
 
 @dataclass
@@ -37,8 +37,10 @@ class Entry:
 
     def load(self, trial: FrozenTrial, sign: float) -> None:
         facts = facts_of(trial)
-        self.number, self.kept = trial.number, facts.get("kept")
-        self.seconds_spent, self.seconds_left = facts.get("seconds_spent", 0.0), facts.get("seconds_left", 0.0)
+        self.number = trial.number
+        self.kept = facts.get("kept")
+        self.seconds_spent = facts.get("seconds_spent", 0.0)
+        self.seconds_left = facts.get("seconds_left", 0.0)
         scores = [math.inf if score is None else score for score in facts.get("scores", ())]
         self.curve = Curve(scores, trial.state.is_finished() or math.inf in scores)
         if trial.state == TrialState.COMPLETE and trial.value is not None:
@@ -46,7 +48,7 @@ class Entry:
 
 
 def facts_of(trial: FrozenTrial) -> dict[str, Any]:
-    return dict(record_of(trial).get("scheduled", {}))
+    return TrialRecord.of(trial).scheduled
 
 
 def sign_of(study: optuna.Study) -> float:
@@ -59,7 +61,9 @@ class Wave:
 
     def __init__(self, study: optuna.Study, size: int, name: str | None = None) -> None:
         """With the name of a wave that another job began, take in those of its trials that have ended."""
-        self.name, self._size, self._sign = name or uuid.uuid4().hex[:12], size, sign_of(study)
+        self.name = name or uuid.uuid4().hex[:12]
+        self._size = size
+        self._sign = sign_of(study)
         self._places = {place: Entry() for place in range(size)}
         self._queued_again: set[int] = set()
         earlier = []
@@ -70,7 +74,7 @@ class Wave:
                     earlier.append(trial)
             elif trial.state == TrialState.WAITING:
                 self._queued_again.add(facts["place"])
-            elif trial.state.is_finished() and not record_of(trial).get("replaced"):
+            elif trial.state.is_finished() and not TrialRecord.of(trial).replaced:
                 self._places[facts["place"]].load(trial, self._sign)
         self._incumbent: list[Entry] = []
         if earlier:

@@ -1,1 +1,1 @@
-"""What is stored: the study, our records in it, and the trials' folders. It needs no torch."""
+"""What is stored: the study, our records in it, and the trials' folders."""

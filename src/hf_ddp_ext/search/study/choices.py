@@ -44,7 +44,8 @@ def places(first: Sequence[object], second: Sequence[object]) -> list[int] | Non
     """Return where each of `first` is in `second`, if they hold the same choices. A set's order differs by process."""
     if len(first) != len(second):
         return None
-    free, found = list(range(len(second))), []
+    free = list(range(len(second)))
+    found = []
     for one in first:
         place = next((index for index in free if _may_be_copy(one, second[index])), None)
         if place is None:

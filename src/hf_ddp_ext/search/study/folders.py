@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from hf_ddp_ext.search.messages import Folder, PausedState
+from hf_ddp_ext.search.study.records import TrialRecord
 
 MARKER = "hf_ddp_ext_trial.json"
 BEST_MODEL = ".best-model"
@@ -119,7 +119,7 @@ def _remove(output_dir: str | None, owned: Folder, patterns: list[str], has_ende
             release_if_empty(folder)
 
 
-def of_record(record: Mapping[str, Any]) -> list[Folder]:
+def of_record(record: TrialRecord) -> list[Folder]:
     """Return the folders that a trial's record names."""
-    roots = record.get("roots") or [None]
-    return [Folder(name, record.get("token"), root) for name in record.get("folders", ()) for root in roots]
+    roots: Sequence[str | None] = record.roots or [None]
+    return [Folder(name, record.token, root) for name in record.folders for root in roots]

@@ -17,7 +17,8 @@ from hf_ddp_ext.environments import network
 from hf_ddp_ext.search import compat
 
 LEASE = "hf_ddp_ext:job:"
-_STOP, _STOP_VERSION = "hf_ddp_ext:stop", 1
+_STOP = "hf_ddp_ext:stop"
+_STOP_VERSION = 1
 
 Lease = dict[str, Any]
 

@@ -1,9 +1,9 @@
-"""What we record in a study so that it outlives its job: who runs each trial, and what to run again.
+"""Letting a study outlive its job: who runs each trial, and which trials must run again.
 
-All of it is in system attributes, which Optuna ignores. Each trial and the study itself have a record under
-"hf_ddp_ext", and each job's lease is in the study under "hf_ddp_ext:job:ID".
+Each job's lease is in the study's system attribute "hf_ddp_ext:job:ID".
 """
 
+import math
 import os
 import threading
 import time
@@ -19,36 +19,30 @@ from hf_ddp_ext.environments import network
 from hf_ddp_ext.log import logger, say_once, table
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.study import jobs
+from hf_ddp_ext.search.study.records import ATTRIBUTE, FORMAT_VERSION, StudyRecord, TrialRecord, as_stored
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 2
 MOST_TRIES = 3
 RENEW_S = 5.0
 LEASE_S = 60.0
-_RECORD = "hf_ddp_ext"
-_PASSED_ON = ("deaths", "folders", "roots", "strangers", "token", "scheduled")
 _INHERITED = ("grid_id", "search_space")
-
-
-def record_of(trial: FrozenTrial) -> dict[str, Any]:
-    record = dict(trial.system_attrs.get(_RECORD, {}))
-    if record.get("version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise ValueError(f"Trial {trial.number} was written by a newer hf_ddp_ext. Upgrade to go on with this study.")
-    return record
 
 
 class TrialRecovery:
     """Signs this job's trials, and queues again those that a dead or preempted job left unfinished."""
 
     def __init__(self, study: optuna.Study, adopts: bool = False) -> None:
-        self._study, self._id, self._adopts = study, uuid.uuid4().hex[:12], adopts
+        self._study = study
+        self._id = uuid.uuid4().hex[:12]
+        self._adopts = adopts
         self.adopted: list[FrozenTrial] = []
         """The paused trials of dead jobs, which go on in this one if it has the scheduler."""
         self._lasting = not compat.is_in_memory(study)
         self._first_seen: dict[str, tuple[float, float]] = {}
         self._proven_alive: set[str] = set()
-        self._swept, self._asked = time.monotonic(), (0, 0.0)
+        self._looked_at = time.monotonic()
+        self._asked = (0, 0.0)
         self.outlook: Callable[[], Mapping[str, object]] = dict
         """Returns how far this job is. It is put in the lease, for `hf-ddp study status`."""
         self._closed = threading.Event()
@@ -60,20 +54,20 @@ class TrialRecovery:
         self.scales_steps = bool(self.first_of("scales_steps", not any(trial.intermediate_values for trial in trials)))
         if not self._lasting:
             for trial in trials:  # an earlier search in this process may have ended with an exception
-                if trial.state == TrialState.RUNNING and record_of(trial).get("paused"):
-                    self._bury(trial)
+                if trial.state == TrialState.RUNNING and TrialRecord.of(trial).paused:
+                    self._recover(trial)
             return
         jobs.record_marked_ends(self._study)
-        while self._sweep():
+        while self._recover_dead_jobs():
             say_once(
                 f"A trial is marked as running on another host. Waiting up to {LEASE_S:g} s to see if it is alive."
             )
             progress()
             time.sleep(0.5)
         trials = self._study.get_trials(deepcopy=False)
-        retried = {record_of(trial).get("retry_of") for trial in trials}
+        retried = {TrialRecord.of(trial).retry_of for trial in trials}
         for trial in trials:  # a job may have died between failing a trial and queuing it again
-            if trial.state == TrialState.FAIL and record_of(trial).get("replaced") and trial.number not in retried:
+            if trial.state == TrialState.FAIL and TrialRecord.of(trial).replaced and trial.number not in retried:
                 self.queue_again(trial)
         self._renewer.start()
 
@@ -87,8 +81,8 @@ class TrialRecovery:
                 jobs.mark_end(self._study, self._id)
 
     def look_for_dead_jobs(self) -> None:
-        if self._lasting and time.monotonic() - self._swept > RENEW_S:
-            self._sweep()
+        if self._lasting and time.monotonic() - self._looked_at > RENEW_S:
+            self._recover_dead_jobs()
 
     def was_asked_to_stop(self) -> bool:
         return self._lasting and self._id in jobs.asked_to_stop(self._study)
@@ -100,20 +94,16 @@ class TrialRecovery:
             self._renew()
             compat.fail_stale_trials(self._study)
         trial = self._study.ask()
-        token = record_of(compat.frozen(self._study, trial)).get("token") or uuid.uuid4().hex[:12]
-        self.note(trial, job=self._id, asked=self._asked[0], token=token)
+        token = TrialRecord.of(compat.frozen(self._study, trial)).token or uuid.uuid4().hex[:12]
+        TrialRecord.update(self._study, trial, job=self._id, asked=self._asked[0], token=token)
         return trial
-
-    def note(self, trial: compat.AnyTrial, **facts: object) -> dict[str, Any]:
-        return _note(self._study, trial, facts)
 
     def first_of(self, name: str, value: T) -> T:
         """Return what the study has recorded under this name, which is `value` if it had nothing."""
-        record = compat.study_attrs(self._study).get(_RECORD, {})
-        if name not in record:
-            compat.set_study_attr(self._study, _RECORD, record | {"version": FORMAT_VERSION, name: value})
-        first: T = record.get(name, value)
-        return first
+        first: T | None = getattr(StudyRecord.of(self._study), name)
+        if first is None:
+            StudyRecord.update(self._study, **{name: value})
+        return value if first is None else first
 
     def compare_setup(self, setup: Mapping[str, str]) -> None:
         """Warn if earlier jobs scored their trials with another model, other data or other fixed arguments."""
@@ -130,15 +120,18 @@ class TrialRecovery:
     def counted(self) -> int:
         """Trials toward max_trials. One that was interrupted and runs again counts once."""
         trials = self._study.get_trials(deepcopy=False)
-        return sum(trial.state != TrialState.WAITING and not record_of(trial).get("replaced") for trial in trials)
+        return sum(trial.state != TrialState.WAITING and not TrialRecord.of(trial).replaced for trial in trials)
 
     def queue_again(self, trial: FrozenTrial) -> None:
-        record, attrs = record_of(trial), trial.system_attrs
-        passed_on: dict[str, Any] = {key: record[key] for key in _PASSED_ON if key in record}
-        reported = {str(step): value for step, value in trial.intermediate_values.items() if value - value == 0}
-        passed_on["reported"] = record.get("reported", {}) | reported
-        system = {key: attrs[key] for key in _INHERITED if key in attrs}
-        system[_RECORD] = {"version": FORMAT_VERSION, "retry_of": trial.number, **passed_on}
+        record = TrialRecord.of(trial)
+        attrs = trial.system_attrs
+        reported = {str(step): value for step, value in trial.intermediate_values.items() if math.isfinite(value)}
+        again = TrialRecord(token=record.token, folders=record.folders, roots=record.roots, strangers=record.strangers)
+        again.retry_of = trial.number
+        again.reported = record.reported | reported
+        again.deaths = record.deaths
+        again.scheduled = record.scheduled
+        system = {key: attrs[key] for key in _INHERITED if key in attrs} | {ATTRIBUTE: as_stored(again)}
         if params := attrs.get("fixed_params", {}) | trial.params:
             system["fixed_params"] = params
         user = {key: value for key, value in trial.user_attrs.items() if key != "failure"}
@@ -156,20 +149,20 @@ class TrialRecovery:
         lease |= {"born": psutil.Process().create_time(), "renewed": time.time(), "asked": list(self._asked)}
         compat.set_study_attr(self._study, jobs.LEASE + self._id, {**lease, **self.outlook()})
 
-    def _sweep(self) -> bool:
+    def _recover_dead_jobs(self) -> bool:
         """Fail and queue again the running trials of dead jobs. Returns whether some job's fate is still open."""
-        self._swept = time.monotonic()
+        self._looked_at = time.monotonic()
         running = self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
-        running = [trial for trial in running if record_of(trial).get("job") != self._id]
+        running = [trial for trial in running if TrialRecord.of(trial).job != self._id]
         leases = jobs.leases(self._study) if running else {}
         undecided = False
         for trial in running:
-            owner = record_of(trial).get("job") or self._owner_of_unsigned(trial, leases)
+            owner = TrialRecord.of(trial).job or self._owner_of_unsigned(trial, leases)
             if owner in leases and owner != self._id:
                 alive = self._is_alive(owner, leases[owner])
                 undecided |= alive is None
                 if alive is False:
-                    self._bury(trial, has_died=not leases[owner]["ended"])
+                    self._recover(trial, has_died=not leases[owner]["ended"])
         return undecided
 
     def _is_alive(self, owner: str, lease: dict[str, Any]) -> bool | None:
@@ -186,21 +179,21 @@ class TrialRecovery:
             return False
         return True if owner in self._proven_alive else None
 
-    def _bury(self, trial: FrozenTrial, has_died: bool = True) -> None:
+    def _recover(self, trial: FrozenTrial, has_died: bool = True) -> None:
         """A job that ended in order leaves a trial running if its disk was full. That uses up no try."""
-        record = record_of(trial)
-        if record.get("paused") and self._adopts:
-            self.note(trial, job=self._id)
+        record = TrialRecord.of(trial)
+        if record.paused and self._adopts:
+            TrialRecord.update(self._study, trial, job=self._id)
             self.adopted.append(compat.frozen(self._study, trial))
             return
-        is_suspect = has_died and not (record.get("spared") or record.get("paused"))
-        deaths = record.get("deaths", 0) + is_suspect
+        is_suspect = has_died and not (record.spared or record.paused)
+        deaths = record.deaths + 1 if is_suspect else record.deaths
         end = "died" if has_died else "ended"
-        again = deaths < MOST_TRIES and "given_up" not in record
+        again = deaths < MOST_TRIES and record.given_up is None
         fate = "It runs again with the same values." if again else f"It is given up after {MOST_TRIES} tries."
-        fate = record.get("given_up", fate)
+        fate = record.given_up or fate
         try:
-            self.note(trial, deaths=deaths, replaced=again)
+            TrialRecord.update(self._study, trial, deaths=deaths, replaced=again)
             compat.set_attrs(self._study, trial, {"failure": f"Interrupted: its job {end}. {fate}"}, {})
             compat.mark_failed(self._study, trial)
         except RuntimeError:
@@ -212,8 +205,8 @@ class TrialRecovery:
     def _owner_of_unsigned(self, trial: FrozenTrial, leases: Mapping[str, Any]) -> str | None:
         """Return the job that had just announced a trial and never signed one. Any other is a plain Optuna worker's."""
         began = trial.datetime_start.timestamp() if trial.datetime_start else 0.0
-        records = map(record_of, self._study.get_trials(deepcopy=False))
-        signed = {(record.get("job"), record.get("asked")) for record in records}
+        records = map(TrialRecord.of, self._study.get_trials(deepcopy=False))
+        signed = {(record.job, record.asked) for record in records}
         for owner, lease in leases.items():
             count, when = lease.get("asked", (0, 0.0))
             if count and (owner, count) not in signed and -1 <= began - when <= 2:
@@ -221,14 +214,8 @@ class TrialRecovery:
         return None
 
 
-def _note(study: optuna.Study, trial: compat.AnyTrial, facts: Mapping[str, object]) -> dict[str, Any]:
-    record = record_of(compat.frozen(study, trial)) | {"version": FORMAT_VERSION, **facts}
-    compat.set_attrs(study, trial, {}, {_RECORD: record})
-    return record
-
-
 def spare(study: optuna.Study, number: int, token: str) -> None:
     """Note that a running trial was not the one that ended its job."""
     trial = study.get_trials(deepcopy=False)[number]
-    if record_of(trial).get("token") == token:
-        _note(study, trial, {"spared": True})
+    if TrialRecord.of(trial).token == token:
+        TrialRecord.update(study, trial, spared=True)

@@ -15,16 +15,18 @@ from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.coordinator import direction
 from hf_ddp_ext.search.options import Options, directions_of
 from hf_ddp_ext.search.study.journal_file import journal
-from hf_ddp_ext.search.study.study_record import note_on_study
+from hf_ddp_ext.search.study.records import StudyRecord
 
 DEFAULT_STUDY_NAME = "search"
 
 
 def open_study(options: Options, progress: Callable[[], None] = lambda: None) -> optuna.Study:
-    name, storage = options.study_name, options.storage
+    name = options.study_name
+    storage = options.storage
     if name is None and (_is_path(storage) or (options.load_if_exists and storage is not None)):
         name = DEFAULT_STUDY_NAME  # a random name could never be found again
-    study, wanted = _create_or_load(options, name, progress), options.wanted_directions
+    study = _create_or_load(options, name, progress)
+    wanted = options.wanted_directions
     stored = directions_of(study)
     if options.has_direction and len(wanted) == 1 and stored != wanted and direction.may_turn(study):
         compat.set_direction(study, wanted[0])  # an earlier call has stopped to ask for it
@@ -52,7 +54,7 @@ def _create_or_load(options: Options, name: str | None, progress: Callable[[], N
             "study_name or storage to start a new one."
         ) from None
     if not options.has_direction:
-        note_on_study(study, direction_is_assumed=True)
+        StudyRecord.update(study, direction_is_assumed=True)
     return study
 
 

@@ -41,10 +41,18 @@ class ActiveTrial:
     def __init__(
         self, job: Job, options: Options, trial: SharedTrial, order: Order, stale: folders.StaleStates
     ) -> None:
-        self.job, self.options, self.trial, self.order, self.stale = job, options, trial, order, stale
+        self.job = job
+        self.options = options
+        self.trial = trial
+        self.order = order
+        self.stale = stale
         self.is_leader = job.group.rank == 0
         self.cleanup = ExitStack()
         """It closes when the trial has ended and its ranks are in step again, however it ended."""
+        self.stands_in_for = job.size // job.group.size
+        """How many ranks of the whole job each of the trial's ranks stands in for."""
+        self.trainers: object = None
+        """What `tuning/` keeps about the trainers of this trial."""
         self.metrics: Mapping[str, object] | None = None
         self.evaluations: Callable[[], Sequence[Sequence[Metric]]] = list
         """Returns the metrics that the objective could see, among which its result is looked for."""
@@ -62,7 +70,8 @@ class ActiveTrial:
         """Collective within the group, and safe whatever fails where."""
         global _current
         job = self.job
-        _current, job.position.step = self, None
+        _current = self
+        job.position.step = None
         try:
             with self.cleanup:
                 try:
@@ -72,9 +81,12 @@ class ActiveTrial:
                 except (Exception, KeyboardInterrupt) as error:
                     outcome = self._failed(error)
         finally:
-            _current, job.position.trial, job.position.step = None, None, None
+            _current = None
+            job.position.trial = None
+            job.position.step = None
         job.position.mark("the search, between trials")
-        outcome.metrics, outcome.key = self.metrics, self.order.key
+        outcome.metrics = self.metrics
+        outcome.key = self.order.key
         return outcome
 
     def _attempt(self, objective: Callable[["ActiveTrial"], object]) -> Outcome:
@@ -126,10 +138,12 @@ class ActiveTrial:
     def folder(self, output_dir: str, wanted: str, records_root: bool = False) -> str:
         """Collective: return the name of this trial's own folder in `output_dir`."""
         if output_dir not in self._folders:
-            name, root = "", Path(output_dir)
+            name = ""
+            root = Path(output_dir)
             if self.is_leader:
                 recorded = str(root.resolve()) if records_root else None
-                wanted, earlier = next(iter(self._folders.values()), wanted), self.order.folders
+                wanted = next(iter(self._folders.values()), wanted)
+                earlier = self.order.folders
                 if records_root:  # the names may be those of another output_dir, so only a marker proves anything
                     earlier = [each for each in earlier if folders.is_free_or_own(root / each, self.order.token)]
                     earlier.sort(key=lambda each: not (root / each / folders.MARKER).is_file())
@@ -161,7 +175,9 @@ class ActiveTrial:
 
     def report_and_prune(self, value: float, step: int) -> None:
         """Collective: report a value, and raise on all ranks if the pruner says so."""
-        ask = self.trial.report if self.order.leg else self.trial.report_and_judge  # the scheduler replaces the pruner
+        ask = (
+            self.trial.report if self.order.segment else self.trial.report_and_judge
+        )  # the scheduler replaces the pruner
         if self.ask_once("the pruner's verdict", lambda: ask(value, step)):
             raise PrunedTogether
 

@@ -15,7 +15,8 @@ class ReplayTrial(optuna.trial.FixedTrial):
 
     def __init__(self, params: Mapping[str, object], number: int, study: optuna.Study | None = None) -> None:
         super().__init__(dict(params), number)
-        self.values, self.study = dict(params), study
+        self.values = dict(params)
+        self.study = study
         self.names_read: set[str] = set()
         self.missing: dict[str, object] = {}
         """Names that the trial never drew, with the value that was given in their place."""

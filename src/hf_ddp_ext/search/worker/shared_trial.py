@@ -14,7 +14,9 @@ class SharedTrial(optuna.trial.BaseTrial):
     """No call is collective, so any may be made on some ranks only. The same question gets the same answer."""
 
     def __init__(self, number: int, client: Client, is_leader: bool) -> None:
-        self._number, self._client, self._is_leader = number, client, is_leader
+        self._number = number
+        self._client = client
+        self._is_leader = is_leader
         self._last_report: int | None = None
         self._asked_since = 0
         self.study = SharedStudy(client)
@@ -49,7 +51,8 @@ class SharedTrial(optuna.trial.BaseTrial):
     def report(self, value: float, step: int) -> None:
         """If ranks report different values for a step, the study keeps that of the group's rank 0."""
         self._ask("report", float(value), int(step), is_leader=self._is_leader)
-        self._last_report, self._asked_since = int(step), 0
+        self._last_report = int(step)
+        self._asked_since = 0
 
     def should_prune(self) -> bool:
         self._asked_since += 1

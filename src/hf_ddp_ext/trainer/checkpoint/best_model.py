@@ -19,7 +19,8 @@ def load(strategy: Strategy, stock_load: Callable[[], None]) -> bool:
 
 def share(strategy: Strategy, has_loaded: bool) -> None:
     """Collective: give all ranks the weights of the lowest rank that has loaded them."""
-    state, group = strategy.trainer.state, strategy.group
+    state = strategy.trainer.state
+    group = strategy.group
     held = state.best_model_checkpoint if has_loaded else None
     if not strategy.is_sharded:
         loaded = group.all_gather_object("the best checkpoint", held)

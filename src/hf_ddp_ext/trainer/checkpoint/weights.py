@@ -22,7 +22,8 @@ _FILE = "hf_ddp_ext_weights.pt"
 
 def storable(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return a plain module's state as safetensors needs it: contiguous, and with tied weights apart."""
-    state, seen = model.state_dict(), set()
+    state = model.state_dict()
+    seen = set()
     for name, tensor in state.items():
         place = tensor.untyped_storage().data_ptr()
         state[name] = tensor.clone(memory_format=torch.contiguous_format) if place in seen else tensor.contiguous()
@@ -81,25 +82,36 @@ def save_beside_adapters(model: nn.Module, folder: Path) -> None:
         torch.save({"version": FORMAT_VERSION, "tensors": tensors}, folder / _FILE)
 
 
+class _RenamingLoader:
+    """Gives a checkpoint's weights the names that they have in the model."""
+
+    def __init__(self, model: nn.Module, checkpoint: str) -> None:
+        self._model = model
+        self._is_in_shards = any(Path(checkpoint).glob("*.index.json"))
+        self.left_over: dict[str, torch.Tensor] = {}
+        """The parts of one weight may lie in several shards, so these must wait until all have been read."""
+
+    def load(
+        self, original: Callable[..., object], saved: Mapping[str, torch.Tensor], *args: bool, **kw: bool
+    ) -> object:
+        if not self._is_in_shards:
+            return original(weight_names.as_in_model(self._model, saved), *args, **kw)
+        self.left_over |= {name: saved[name] for name in saved.keys() - self._model.state_dict().keys()}
+        return original(saved, *args, **kw)
+
+
 def load(trainer: Trainer, checkpoint: str, stock_load: Callable[[], None]) -> None:
     """Surround Trainer's loading of a checkpoint into its model."""
-    model, beside = trainer.model, Path(checkpoint, _FILE)
-    is_in_shards, renamed = any(Path(checkpoint).glob("*.index.json")), {}
-
-    def load_state_dict(
-        original: Callable[..., object], saved: Mapping[str, torch.Tensor], *args: bool, **kw: bool
-    ) -> object:
-        if is_in_shards:  # the parts of one weight may lie in several
-            renamed.update({name: saved[name] for name in saved.keys() - model.state_dict().keys()})
-        return original(saved if is_in_shards else weight_names.as_in_model(model, saved), *args, **kw)
-
+    model = trainer.model
+    beside = Path(checkpoint, _FILE)
+    loader = _RenamingLoader(model, checkpoint)
     is_users = models.overrides(trainer, "_load_from_checkpoint", "_load_best_model")
     if is_users or not (_has_inner_adapters(model) and beside.is_file()):  # stock would fail to find its weights
         with Patcher() as patcher:
-            patcher.wrap(model, "load_state_dict", load_state_dict)
+            patcher.apply(model, loader.load)
             stock_load()
-    if renamed:
-        model.load_state_dict(weight_names.as_in_model(model, renamed), strict=False)
+    if loader.left_over:
+        model.load_state_dict(weight_names.as_in_model(model, loader.left_over), strict=False)
     if beside.is_file():
         saved = torch.load(beside, map_location="cpu", weights_only=True)
         if saved["version"] != FORMAT_VERSION:

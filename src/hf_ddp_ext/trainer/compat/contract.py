@@ -82,7 +82,8 @@ def problems() -> Iterator[str]:
         yield "all features: transformers is too old"
     for feature, needs in _NEEDS.items():
         for owner, name, expected in needs:
-            part, wanted = getattr(owner, name, None), expected.split()
+            part = getattr(owner, name, None)
+            wanted = expected.split()
             if part is None:
                 yield f"{feature}: {owner.__name__}.{name} is gone"
             elif wanted:

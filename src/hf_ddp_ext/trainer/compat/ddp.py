@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_ddp_ext.patching import Patcher
@@ -50,7 +51,10 @@ class Reducer:
         return None if wrapper is None else cls(wrapper)
 
     def silence_forward(self, patcher: Patcher) -> None:
-        """Until `patcher` closes, DDP's forward starts no collective and only records its requests."""
+        """Until `patcher` closes, DDP's forward starts no collective and only records its requests.
+
+        These two have no row in `patches.py`, because torch.compile would trace into a function of ours.
+        """
         patcher.set(self.wrapper, "reducer", self._recorder)
         patcher.set(self.wrapper, "will_sync_module_buffers", bool)
         patcher.callback(self.requests.clear)
@@ -65,18 +69,18 @@ class Reducer:
 
     def intercept_hooks(self, take: Callable[[object, CommHook], None], patcher: Patcher) -> None:
         """Send hooks that are registered from now on to `take`, since a reducer accepts only one."""
-        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+        self._take_hook = take
+        patcher.apply(self.wrapper, self._register_hook, self._register_builtin)
+        for name in ("register_comm_hook", "_register_builtin_comm_hook"):
+            setattr(self.wrapper, name, _Uncopied(getattr(self.wrapper, name)))
 
-        def register(state: object, hook: CommHook) -> None:
-            self.wrapper._check_comm_hook(hook)
-            take(state, hook)
+    def _register_hook(self, original: object, state: object, hook: CommHook) -> None:
+        self.wrapper._check_comm_hook(hook)
+        self._take_hook(state, hook)
 
-        def register_builtin(kind: dist.BuiltinCommHookType) -> None:
-            compresses = kind == dist.BuiltinCommHookType.FP16_COMPRESS
-            take(None, default_hooks.fp16_compress_hook if compresses else default_hooks.allreduce_hook)  # type: ignore[arg-type]
-
-        patcher.set(self.wrapper, "register_comm_hook", _Uncopied(register))
-        patcher.set(self.wrapper, "_register_builtin_comm_hook", _Uncopied(register_builtin))
+    def _register_builtin(self, original: object, kind: dist.BuiltinCommHookType) -> None:
+        compresses = kind == dist.BuiltinCommHookType.FP16_COMPRESS
+        self._take_hook(None, default_hooks.fp16_compress_hook if compresses else default_hooks.allreduce_hook)  # type: ignore[arg-type]
 
     def can_follow(self, roots: Sequence[torch.Tensor]) -> bool:
         """Tell whether backward from these tensors gives the reducer each gradient that it expects, once."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from itertools import islice, zip_longest
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -41,7 +42,7 @@ class Sharing(Enum):
     DISPATCHED = auto()
     """Rank 0 reads for all."""
     STRIDED = auto()
-    """Each rank reads the whole stream and keeps its turn."""
+    """Each rank reads the whole stream and keeps its share."""
 
 
 def sharing(loader: Loader) -> Sharing:
@@ -119,7 +120,8 @@ def batch_size_of(loader: Loader, ranks: int) -> int | None:
     if not isinstance(loader, DataLoader):
         return None
     if isinstance(loader.dataset, IterableDataset):
-        size, is_global = loader.batch_size, getattr(loader, "split_batches", False) is True
+        size = loader.batch_size
+        is_global = getattr(loader, "split_batches", False) is True
     else:
         size = getattr(batch_sampler_of(loader), "batch_size", None)
         is_global = any(getattr(each, "split_batches", False) for each in (loader, loader.batch_sampler))
@@ -188,17 +190,20 @@ def stop_workers(iterator: Any) -> None:
         return
     workers: list[BaseProcess] = getattr(iterator, "_workers", [])
     deadline = time.monotonic() + WORKERS_PATIENCE_S
-
-    def join(original: Callable[[float], None], timeout: float | None = None) -> None:
-        original(max(0, deadline - time.monotonic()))
-
     with Patcher() as patcher:
         for worker in workers:
-            patcher.wrap(worker, "join", join)
-            patcher.set(worker, "terminate", worker.kill)  # they outlive SIGTERM
+            patcher.apply(worker, partial(_join_by, deadline), partial(_kill, worker))
         iterator._shutdown_workers()
     for worker in workers:
         worker.join(WORKERS_PATIENCE_S)
+
+
+def _join_by(deadline: float, original: Callable[[float], None], timeout: float | None = None) -> None:
+    original(max(0, deadline - time.monotonic()))
+
+
+def _kill(worker: BaseProcess, original: object) -> None:
+    worker.kill()
 
 
 def with_persistent_workers(loader: Loader) -> DataLoader[object] | None:
@@ -287,10 +292,14 @@ class _Trimmed:
 
 
 class StreamShard(IterableDataset[object]):
-    """One rank's turns of a stream that every rank reads, from example `first` on. Unlike stock's, it adds none."""
+    """One rank's share of a stream that every rank reads, from example `first` on. Unlike stock's, it adds none."""
 
     def __init__(self, dataset: Loader, size: int, rank: int, ranks: int, first: int = 0) -> None:
-        self.dataset, self._size, self._rank, self._ranks, self._first = dataset, size, rank, ranks, first
+        self.dataset = dataset
+        self._size = size
+        self._rank = rank
+        self._ranks = ranks
+        self._first = first
 
     def __len__(self) -> int:
         rounds, rest = divmod(len(self.dataset) - self._first, self._size * self._ranks)
@@ -298,8 +307,8 @@ class StreamShard(IterableDataset[object]):
 
     def __iter__(self) -> Iterator[object]:
         examples = islice(self.dataset, self._first, None)
-        while turn := list(islice(examples, self._size * self._ranks)):
-            yield from turn[self._rank * self._size :][: self._size]
+        while dealt := list(islice(examples, self._size * self._ranks)):
+            yield from dealt[self._rank * self._size :][: self._size]
 
 
 def seed_stream(loader: Loader, epoch: int) -> None:
@@ -340,8 +349,8 @@ class MergedShards:
 
     def __iter__(self) -> Iterator[list[int]]:
         epoch = list(self.batches)
-        for turn in zip_longest(*self._shards(lambda: _Listed(epoch, self.batches))):
-            yield from (batch for batch in turn if batch is not None)
+        for dealt in zip_longest(*self._shards(lambda: _Listed(epoch, self.batches))):
+            yield from (batch for batch in dealt if batch is not None)
 
 
 @dataclass(eq=False)

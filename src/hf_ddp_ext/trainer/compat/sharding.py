@@ -40,7 +40,8 @@ def renew_deepspeed(trainer: Trainer) -> None:
 
 def follow_batch_settings(trainer: Trainer, patcher: Patcher) -> None:
     """Put a parallel trial's ranks and accumulation steps into DeepSpeed's configuration, which checks them."""
-    args, settings = trainer.args, trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+    args = trainer.args
+    settings = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
     patcher.callback(
         settings.config.update, {key: settings.config[key] for key in _BATCH_KEYS if key in settings.config}
     )
@@ -54,8 +55,8 @@ def start_engine(trainer: Trainer) -> None:
     from transformers.integrations.deepspeed import deepspeed_init
 
     optimizer, scheduler = deepspeed_init(trainer, num_training_steps=max(1, trainer.args.max_steps))
-    is_deepspeeds = type(scheduler).__name__ == "DummyScheduler"
-    engine, *_ = trainer.accelerator.prepare(trainer.model, optimizer, *[scheduler] * is_deepspeeds)
+    schedulers = [scheduler] if type(scheduler).__name__ == "DummyScheduler" else []  # DeepSpeed builds that one
+    engine, *_ = trainer.accelerator.prepare(trainer.model, optimizer, *schedulers)
     trainer.deepspeed = trainer.model_wrapped = engine
     trainer.optimizer = trainer.lr_scheduler = None
 

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer, train
 from transformers.trainer import safe_globals
 from transformers.trainer_pt_utils import LabelSmoother
 
-from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.patching import Patcher, apply_for_good
 
 ENDLESS_STEPS = 1 << 40
 
@@ -37,36 +37,22 @@ class TrainingPlan(NamedTuple):
 @functools.cache
 def use_own_device_in_barriers() -> None:
     """accelerate's barrier takes the local rank for the device, which is wrong where ranks share or hide cards."""
-    stock = PartialState.wait_for_everyone
-
-    @functools.wraps(stock)
-    def wait_for_everyone(state: PartialState) -> None:
-        if state.device.type == "cuda" and state.use_distributed:
-            torch.distributed.barrier(device_ids=[torch.cuda.current_device()])
-        else:
-            stock(state)
-
-    PartialState.wait_for_everyone = wait_for_everyone
+    apply_for_good(PartialState, wait_on_own_device)
 
 
-def unwrap(trainer: Trainer, even_the_users: bool = False) -> None:
+def wait_on_own_device(original: Callable[[PartialState], None], state: PartialState) -> None:
+    if state.device.type == "cuda" and state.use_distributed:
+        torch.distributed.barrier(device_ids=[torch.cuda.current_device()])
+    else:
+        original(state)
+
+
+def unwrap(trainer: Trainer) -> None:
     """Make Trainer wrap the model anew. After evaluate() it would take the model for wrapped, and train apart."""
-    model, wrapper = trainer.model, trainer.model_wrapped
-    if not even_the_users and wrapper is not model and not any(each is wrapper for each in _wrappers_of(trainer)):
-        return
-    if vars(model).pop("_is_accelerate_prepared", False) or wrapper is not model:
+    model = trainer.model
+    if vars(model).pop("_is_accelerate_prepared", False) or trainer.model_wrapped is not model:
         trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # takes off the autocast, which is put back
         trainer.model_wrapped = model
-
-
-def note_wrapper(trainer: Trainer) -> None:
-    """Remember a wrapper that Trainer made, to tell it later from one that the user put there."""
-    _wrappers_of(trainer)[:] = [trainer.model_wrapped]
-
-
-def _wrappers_of(trainer: Trainer) -> list[nn.Module]:
-    wrappers: list[nn.Module] = vars(trainer).setdefault("_hf_ddp_ext_wrappers", [])
-    return wrappers
 
 
 def take_back_wrapper(trainer: Trainer) -> None:
@@ -74,7 +60,8 @@ def take_back_wrapper(trainer: Trainer) -> None:
 
     Sentence Transformers stores it in the loss and never replaces it, so every trial would train the first model.
     """
-    model, wrapper = trainer.model, trainer.model_wrapped
+    model = trainer.model
+    wrapper = trainer.model_wrapped
     if wrapper is model:
         return
     held = [each for value in vars(trainer).values() for each in (value.values() if type(value) is dict else [value])]
@@ -150,10 +137,14 @@ def save_checkpoint_into(trainer: Trainer, trial: object, folder: Path) -> None:
     """Write a whole checkpoint in another folder, without callbacks, uploads, or any change to the best checkpoint."""
     settings = {"save_only_model": False, "save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
     with Patcher() as patcher:
-        patcher.set(trainer, "_get_output_dir", lambda trial: str(folder))
+        patcher.apply(trainer, functools.partial(_use_folder, folder))
         for name, value in settings.items():
             patcher.set(trainer.args, name, value)
         trainer._save_checkpoint(trainer.model_wrapped, trial)
+
+
+def _use_folder(folder: Path, original: object, trial: object) -> str:
+    return str(folder)
 
 
 def logged_loss(trainer: Trainer) -> tuple[float, int]:
@@ -163,7 +154,9 @@ def logged_loss(trainer: Trainer) -> tuple[float, int]:
 
 def set_logged_loss(trainer: Trainer, total: float, step: int) -> None:
     """Make the logged loss and the final training loss those of a run that began at step 0."""
-    trainer._total_loss_scalar, trainer._globalstep_last_logged, trainer._initial_global_step = total, step, 0
+    trainer._total_loss_scalar = total
+    trainer._globalstep_last_logged = step
+    trainer._initial_global_step = 0
 
 
 @functools.cache
@@ -205,8 +198,12 @@ def silence_jit_checkpoints(trainer: Trainer, patcher: Patcher) -> bool:
     """Keep enable_jit_checkpoint's timer from saving on one rank by itself. Return whether the option is on."""
     managers = [getattr(each, "jit_manager", None) for each in trainer.callback_handler.callbacks]
     for manager in filter(None, managers):
-        patcher.set(manager, "_enable_checkpoint", tuple)
+        patcher.apply(manager, _save_nothing)
     return any(managers)
+
+
+def _save_nothing(original: object) -> None:
+    pass
 
 
 def release_model(trainer: Trainer) -> None:
@@ -214,11 +211,15 @@ def release_model(trainer: Trainer) -> None:
     for owner in (trainer, trainer.callback_handler):
         owner.model = owner.optimizer = owner.lr_scheduler = None
     trainer.model_wrapped = None
-    _wrappers_of(trainer).clear()
     trainer.callback_handler.train_dataloader = trainer.callback_handler.eval_dataloader = None
-    trainer.is_in_train, trainer._trial, trainer.current_flos = False, None, 0
+    trainer.is_in_train = False
+    trainer._trial = None
+    trainer.current_flos = 0
     accelerator = trainer.accelerator
-    accelerator._models, accelerator._optimizers, accelerator._schedulers, accelerator._dataloaders = [], [], [], []
+    accelerator._models = []
+    accelerator._optimizers = []
+    accelerator._schedulers = []
+    accelerator._dataloaders = []
     trainer.deepspeed = None
     forget_loaders()
 

@@ -7,13 +7,12 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers import Trainer
 
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.trainer import notes
 from hf_ddp_ext.trainer.checkpoint.resume_state import ResumeState
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
@@ -21,6 +20,7 @@ from hf_ddp_ext.trainer.compat.loaders import Loader
 from hf_ddp_ext.trainer.data import reading
 from hf_ddp_ext.trainer.data.batches import BatchMeter, MicroBatch
 from hf_ddp_ext.trainer.data.train_data import TrainData
+from hf_ddp_ext.trainer.session import TrainerSession
 
 
 class BatchSummary(NamedTuple):
@@ -42,7 +42,7 @@ class StepPlan:
     """One optimizer step: this rank's batches, and the totals over all ranks."""
 
     batches: list[MicroBatch]
-    turns: int
+    passes: int
     """The most batches that any rank has. A rank with fewer runs `stand_in` first, to make up the number."""
     stand_in: MicroBatch | None
     rows: int
@@ -50,7 +50,7 @@ class StepPlan:
     first_busy: int
     """The lowest rank that has a batch."""
     is_even: bool
-    """Every rank has `turns` batches, and all of them have labels."""
+    """Every rank has `passes` batches, and all of them have labels."""
     has_tokens: bool
 
 
@@ -58,7 +58,9 @@ class LoaderView:
     """What Trainer sees of the data: the user's loader, with the longest rank's length."""
 
     def __init__(self, loader: Loader, length: int | None) -> None:
-        self.dataset, self._loader, self.length = loaders.dataset_of(loader), loader, length
+        self.dataset = loaders.dataset_of(loader)
+        self._loader = loader
+        self.length = length
 
     def __len__(self) -> int:
         if self.length is None:
@@ -73,7 +75,10 @@ class BatchIterator:
     """Takes all ranks through their data in step. Building it is collective."""
 
     def __init__(self, trainer: Trainer, job: Job, data: TrainData) -> None:
-        self._trainer, self._job, self.data = trainer, job, data
+        self._trainer = trainer
+        self._job = job
+        self.data = data
+        self._session = TrainerSession.of(trainer)
         self.meter = BatchMeter(trainer, training=True)
         self._accumulation = trainer.args.gradient_accumulation_steps
         known = job.group.all_gather_object("the length of the data", (data.length, data.is_exact))
@@ -85,7 +90,9 @@ class BatchIterator:
         self._length = max(1, *lengths) if lengths and (self._by_epochs or len(lengths) == len(known)) else None
         self.view = LoaderView(data.reader.loader, self._length)
 
-        self.epoch, self._steps_done, self._rows_done = -1, 0, 0
+        self.epoch = -1
+        self._steps_done = 0
+        self._rows_done = 0
         self._epoch_steps = self.steps_per_epoch
         self._is_open = self._ran_out = self._dealt_again = False
         self._stand_in: MicroBatch | None = None
@@ -101,7 +108,8 @@ class BatchIterator:
 
     def total_steps(self, step: int) -> int:
         """Return the step at which training ends, as far as is known at `step`."""
-        args, full = self._trainer.args, self.steps_per_epoch or 1
+        args = self._trainer.args
+        full = self.steps_per_epoch or 1
         if not self._by_epochs:
             return int(args.max_steps)
         epoch_began = step - self._steps_done + (self._epoch_steps or full) - full
@@ -119,7 +127,9 @@ class BatchIterator:
             self._resume[1](True)
             self._resume = None
         if self._resume is None:
-            self.epoch, self._steps_done, self._rows_done = self.epoch + 1, 0, 0
+            self.epoch = self.epoch + 1
+            self._steps_done = 0
+            self._rows_done = 0
             self._epoch_steps = self.steps_per_epoch
             self._is_open = self._ran_out = self._dealt_again = False
 
@@ -138,7 +148,8 @@ class BatchIterator:
         return None if self.epoch_is_over else self._read_step()
 
     def _read_step(self) -> StepPlan | None:
-        group, data = self._job.group, self.data
+        group = self._job.group
+        data = self.data
         read = reading.measured(data.read(self._accumulation), self.meter)
         may_be_miscounted = self._by_epochs and not self.is_exact and self._steps_done + 1 >= (self._epoch_steps or 0)
         has_more = bool(read) and may_be_miscounted and data.has_more()
@@ -154,27 +165,29 @@ class BatchIterator:
             has_stand_in=self._stand_in is not None,
             has_tokens=any(isinstance(batch.data, Mapping) and main_input in batch.data for batch in own),
             has_more=has_more,
-            loss_is_by_row=bool(notes.of(self._trainer).loss_is_by_row),
+            loss_is_by_row=bool(self._session.loss_is_by_row),
         )
         ranks = list(map(BatchSummary._make, group.all_gather_object("the next batch", list(summary))))
         if any(each.loss_is_by_row for each in ranks):  # a rank's own batches may never show it
-            notes.of(self._trainer).loss_is_by_row = True
-        turns = max(each.batches for each in ranks)
-        self._steps_done += bool(turns)
-        self._ran_out = not turns
-        if self._by_epochs and not self.is_exact and (may_be_miscounted or not turns):
+            self._session.loss_is_by_row = True
+        passes = max(each.batches for each in ranks)
+        if passes:
+            self._steps_done += 1
+        self._ran_out = not passes
+        if self._by_epochs and not self.is_exact and (may_be_miscounted or not passes):
             self._correct_length(self._steps_done + any(each.has_more for each in ranks))
-        if not turns:
+        if not passes:
             return None
         self._rows_done += sum(each.rows for each in ranks)
         first_busy = next(rank for rank, each in enumerate(ranks) if each.batches)
-        needy = [each for each in ranks if each.batches < turns or each.unlabelled]
+        needy = [each for each in ranks if each.batches < passes or each.unlabelled]
         if not all(each.has_stand_in for each in needy):
             source = next((rank for rank, each in enumerate(ranks) if each.has_stand_in), first_busy)
             self._stand_in = reading.borrow(group, self._stand_in or (own[0] if own else None), source)
-        rows, labels = sum(each.rows for each in ranks), sum(each.labels for each in ranks)
+        rows = sum(each.rows for each in ranks)
+        labels = sum(each.labels for each in ranks)
         has_tokens = any(each.has_tokens for each in ranks)
-        return StepPlan(own, turns, self._stand_in, rows, labels, first_busy, not needy, has_tokens)
+        return StepPlan(own, passes, self._stand_in, rows, labels, first_busy, not needy, has_tokens)
 
     def _correct_length(self, steps: int) -> None:
         """Follow the data that really comes, when training by epochs on a length that may be wrong."""
@@ -183,7 +196,7 @@ class BatchIterator:
         self._epoch_steps = steps
         if not self._dealt_again:
             self._length = steps * self._accumulation
-        step = self._trainer.state.global_step + (not self._ran_out)
+        step = self._trainer.state.global_step + (0 if self._ran_out else 1)
         corrected = internals.stretch_schedule(self._trainer, self.total_steps(step))
         if self._job.group.rank == 0:
             schedule = "and the schedule are" if corrected else "is"
@@ -195,14 +208,15 @@ class BatchIterator:
 
     # Saving and resuming.
 
-    def describe(self, state: ResumeState) -> None:
-        """Collective: fill in this rank's place in the data."""
+    def state_dict(self) -> dict[str, Any]:
+        """Collective: return this rank's place in the data."""
         if self._resume:  # nothing has been read since
-            vars(state).update(vars(self._resume[0]))
-        elif self._is_open:
-            state.epoch, state.steps_done, state.rows_done = self.epoch, self._steps_done, self._rows_done
-            state.length, state.epoch_is_over = self._length, self.epoch_is_over
-            self.data.describe(state)
+            return dict(vars(self._resume[0]))
+        if not self._is_open:
+            return {}
+        place = {"epoch": self.epoch, "steps_done": self._steps_done, "rows_done": self._rows_done}
+        epoch = {"length": self._length, "epoch_is_over": self.epoch_is_over}
+        return place | epoch | self.data.state_dict(self.epoch, self.epoch_is_over)
 
     def can_go_on_from(self, saved: ResumeState | None) -> bool:
         """Collective: tell whether the rest of the saved epoch can be read with this run's ranks and batches."""
@@ -216,21 +230,28 @@ class BatchIterator:
         `restore` loads the random state and does what was pending. It may be called twice, and is told whether the
         saved epoch has turned out to be over.
         """
-        state, layout = saved or ResumeState(), self.data.layout
+        state = saved or ResumeState()
+        layout = self.data.layout
         if saved is None or (self.is_exact and state.layout is None):
             state.epoch, state.steps_done = divmod(step, self.steps_per_epoch or internals.ENDLESS_STEPS)
         elif self._by_epochs and not self.is_exact and state.length and state.layout in (None, layout):
             self._length = state.length
         if not skip_data and not state.epoch_is_over:
-            state.steps_done, state.rows_done, state.random, state.earlier_epochs = 0, 0, None, []
-        self.epoch, self._steps_done, self._rows_done = state.epoch, state.steps_done, state.rows_done
+            state.steps_done = 0
+            state.rows_done = 0
+            state.random = None
+            state.earlier_epochs = []
+        self.epoch = state.epoch
+        self._steps_done = state.steps_done
+        self._rows_done = state.rows_done
         self._epoch_steps = state.steps_done if state.epoch_is_over else self.steps_per_epoch
         if state.layout and state.steps_done and not state.epoch_is_over:
             self._check_layout(state)
         self._resume = (state, restore)
 
     def _check_layout(self, state: ResumeState) -> None:
-        data, layout = self.data, self.data.layout
+        data = self.data
+        layout = self.data.layout
         if data.can_deal_again():
             in_place = state.rows_done == state.steps_done * layout.global_batch
             self._dealt_again = not (in_place and state.length_group in (None, data.length_group))
@@ -245,7 +266,8 @@ class BatchIterator:
             )
 
     def _first_step_after_resume(self, state: ResumeState, restore: Callable[[bool], None]) -> StepPlan | None:
-        data, plan = self.data, None
+        data = self.data
+        plan = None
         data.replay_earlier_epochs(state)
         if state.steps_done and not state.epoch_is_over:
             if self._dealt_again:
@@ -260,5 +282,6 @@ class BatchIterator:
                 self.begin_epoch()
             return self.next_step()
         restore(False)
-        self._resume, self._is_open = None, True
+        self._resume = None
+        self._is_open = True
         return plan

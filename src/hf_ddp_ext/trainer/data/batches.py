@@ -38,7 +38,8 @@ class BatchMeter:
     """Counts the rows and labels of a trainer's batches. It never reads from a device unless a batch is on one."""
 
     def __init__(self, trainer: Trainer, training: bool) -> None:
-        self._trainer, self._training = trainer, training
+        self._trainer = trainer
+        self._training = training
         self._kind = models.label_kind(trainer)
         self._batch_size = internals.train_batch_size(trainer) if training else trainer.args.eval_batch_size
 

@@ -41,7 +41,8 @@ class RandomState:
     @contextmanager
     def preserved(cls, device: Device | None = None) -> Iterator[None]:
         """Put the state back on leaving, and that of the device's generator too."""
-        before, module = cls.capture(), torch.get_device_module(device or "cpu")
+        before = cls.capture()
+        module = torch.get_device_module(device or "cpu")
         on_device = module.get_rng_state(device) if hasattr(module, "get_rng_state") else None
         try:
             yield
@@ -59,6 +60,7 @@ class RandomState:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RandomState":
-        (version, words, gauss), (kind, keys, *rest) = stored["python"], stored["numpy"]
+        (version, words, gauss) = stored["python"]
+        (kind, keys, *rest) = stored["numpy"]
         numpy = (kind, np.array(keys, np.uint32).tobytes(), *rest)
         return cls((version, tuple(words), gauss), numpy, [base64.b64decode(text) for text in stored["torch"]])

@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -56,7 +56,9 @@ class _CountingCollator:
     def __call__(self, examples: list[object]) -> Collated:
         rows = len(examples) if self.is_batched and isinstance(examples, list) else None
         kept = batches.copies(examples) if rows and self.keeps_examples else None
-        data, is_random, worker = self.collate(examples), False, None
+        data = self.collate(examples)
+        is_random = False
+        worker = None
         if info := get_worker_info():
             before, self.last_state = self.last_state, RandomState.capture()
             is_random = before is not None and before != self.last_state
@@ -83,7 +85,9 @@ class _Order:
     """A loader's sampler. It can skip batches without loading them, and draws with rank 0's random numbers."""
 
     def __init__(self, sampler: Iterable[object], group: Group | None) -> None:
-        self._sampler, self._group, self.skip = sampler, group, 0
+        self._sampler = sampler
+        self._group = group
+        self.skip = 0
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("_sampler"), name)
@@ -128,11 +132,15 @@ class Reader:
         shares_order: bool = False,
         keeps_examples: bool = False,
     ) -> None:
-        self.loader, self.dispatched, self._group, self._prefetch = loader, dispatched, group, prefetch
+        self.loader = loader
+        self.dispatched = dispatched
+        self._group = group
+        self._prefetch = prefetch
         self.collate: batches.Collator = getattr(loader, "collate_fn", None) or list
-        self.batches_per_turn = group.size if dispatched else 1
+        self.batches_per_pass = group.size if dispatched else 1
         """How many batches this rank reads for each that it trains on."""
-        self.workers, self._opened_before = 0, False
+        self.workers = 0
+        self._opened_before = False
         self._own = loader
         self._order: _Order | None = None
         self._persistent: DataLoader[object] | None = None
@@ -146,7 +154,8 @@ class Reader:
             self._iterators = inner.iterators
             is_batched = inner.batch_sampler is not None
             inner.collate_fn = _CountingCollator(inner.collate_fn, is_batched, keeps_examples, inner.persistent_workers)
-            self.workers, self._persistent = inner.num_workers, inner if inner.persistent_workers else None
+            self.workers = inner.num_workers
+            self._persistent = inner if inner.persistent_workers else None
             if self.workers:
                 inner.worker_init_fn = OutliveSigterm(inner.worker_init_fn)
             if not isinstance(inner.dataset, IterableDataset):
@@ -167,7 +176,7 @@ class Reader:
     def length(self) -> int | None:
         """Return the number of this rank's batches, by the loader's own account."""
         with suppress(TypeError, AttributeError, NotImplementedError):
-            own = range(self._group.rank if self.dispatched else 0, len(self.loader), self.batches_per_turn)
+            own = range(self._group.rank if self.dispatched else 0, len(self.loader), self.batches_per_pass)
             return len(own)
         return None
 
@@ -195,7 +204,7 @@ class Reader:
             return iter(())
         if self._order is not None:
             self._order.skip = skip
-        self._pass = _prefetched(map(self._receive, self._own), self._prefetch * self.batches_per_turn)
+        self._pass = _prefetched(map(self._receive, self._own), self._prefetch * self.batches_per_pass)
         return self._pass
 
     @property
@@ -275,3 +284,19 @@ def stream_reader(loader: Loader, group: Group, *, keep_last: bool, keeps_exampl
         shard = loaders.StreamShard(plain.dataset, plain.batch_size or 1, rank, ranks, first)
         plain = loaders.rebuild(plain, shard, batch_size=plain.batch_size, drop_last=plain.drop_last)
     return Reader(plain, group, dispatched=dispatched, prefetch=1, keeps_examples=keeps_examples)
+
+
+def end_workers(reader: Reader, trial_cleanup: ExitStack | None, is_read_again: bool = False) -> None:
+    """End a reader's workers. Left to the garbage collector, they outlive their trial, and then take seconds each.
+
+    As in stock, persistent workers stay if they may be needed: those of a reader that `is_read_again`, and those in
+    the user's own loader object. Inside a trial, they end with it.
+    """
+    reader.close()
+    holder = reader.worker_holder
+    if holder is None:
+        return
+    if reader.is_persistent and not is_read_again:
+        loaders.stop_persistent_workers(holder)
+    elif trial_cleanup is not None:
+        trial_cleanup.callback(loaders.stop_persistent_workers, holder)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
 
 from torch.utils.data import BatchSampler
 from transformers import Trainer
@@ -16,9 +17,10 @@ from hf_ddp_ext.trainer.checkpoint.resume_state import Layout, ResumeState
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.loaders import Loader, Sharing
-from hf_ddp_ext.trainer.data import loader_workers, reading
+from hf_ddp_ext.trainer.data import reading
 from hf_ddp_ext.trainer.data.random_state import RandomState
 from hf_ddp_ext.trainer.data.reading import Collated, Reader
+from hf_ddp_ext.trainer.session import TrainerSession
 
 # A loader that ends this few batches after its len() has miscounted. One that goes on uses len() to end its epochs.
 MOST_MISCOUNTED = 16
@@ -42,8 +44,12 @@ class TrainData:
 
     def __init__(self, trainer: Trainer, job: Job, prepared: Loader, merge: int | None, lifetime: ExitStack) -> None:
         self._lifetime = lifetime
-        self._trainer, self._job, self.prepared, self._merge = trainer, job, prepared, merge
-        group, args = job.group, trainer.args
+        self._trainer = trainer
+        self._job = job
+        self.prepared = prepared
+        self._merge = merge
+        group = job.group
+        args = trainer.args
         self._presharded = is_presharded(trainer)
         if getattr(args, "train_sampling_strategy", None) == "batch_rebalance" and (merge or self._presharded):
             raise ValueError(
@@ -56,8 +62,11 @@ class TrainData:
             # Ranks may be seeded differently on purpose, but must cut one and the same order into parts.
             self._sampler.initial_seed = group.broadcast_object("the order of the data", self._sampler.initial_seed)
         self.reader = self._reader_for(prepared)
-        lifetime.callback(loader_workers.end, self.reader)
-        self.length, self.moves_to_device = self.reader.length(), loaders.is_prepared(prepared)
+        trial = TrainerSession.of(trainer).trial
+        self._trial_cleanup = trial.cleanup if trial else None
+        lifetime.callback(reading.end_workers, self.reader, self._trial_cleanup)
+        self.length = self.reader.length()
+        self.moves_to_device = loaders.is_prepared(prepared)
         self.is_exact = prepared == [] or (loaders.length_is_exact(self.reader.loader) and not self.reader.dispatched)
         size = loaders.batch_size_of(prepared, group.size) or internals.train_batch_size(trainer)
         self.layout = Layout(group.size, size, args.gradient_accumulation_steps)
@@ -66,13 +75,17 @@ class TrainData:
         self._generators = loaders.generators_of(self.reader.loader)
         self._opened_with: list[RandomState] = []
         self._before_last_read: RandomState | None = None
-        self._is_random, self._reads = False, 0
+        self._is_random = False
+        self._reads = 0
         self.length_group = self._sampler.batch_size if type(self._sampler) is LengthGroupedSampler else None
         self._drawn_by = self.length_group
 
     def _reader_for(self, loader: Loader) -> Reader:
-        trainer, group = self._trainer, self._job.group
-        sharing, keeps, shares_order = loaders.sharing(loader), bool(trainer.args.auto_find_batch_size), False
+        trainer = self._trainer
+        group = self._job.group
+        sharing = loaders.sharing(loader)
+        keeps = bool(trainer.args.auto_find_batch_size)
+        shares_order = False
         if (shard := reading.ray_shard(loader, trainer.args.train_batch_size)) is not None:
             loader = shard
         elif self._presharded and loaders.is_prepared(loader):
@@ -82,7 +95,8 @@ class TrainData:
         elif sharing is Sharing.SPLIT:
             shares_order = loaders.shares_one_order(loader) and not hasattr(self._sampler, "initial_seed")
             if self._merge is not None:
-                batches, even = loaders.batch_sampler_of(loader), trainer.accelerator.even_batches
+                batches = loaders.batch_sampler_of(loader)
+                even = trainer.accelerator.even_batches
                 merged = loaders.MergedShards(batches, group.rank, group.size, self._merge, even)
                 loader = loaders.rebuild(loader, batch_sampler=merged)
         else:
@@ -94,11 +108,12 @@ class TrainData:
         loaders.set_epoch(self.prepared, epoch)
         if self.sharing is Sharing.STRIDED:
             loaders.seed_stream(self.prepared, epoch)
-        keeps_earlier = self.reader.is_persistent
-        self._opened_with = [*self._opened_with * keeps_earlier, RandomState.capture(self._generators)]
-        self._reads, self._drawn_by = 0, self.length_group
+        earlier = self._opened_with if self.reader.is_persistent else []
+        self._opened_with = [*earlier, RandomState.capture(self._generators)]
+        self._reads = 0
+        self._drawn_by = self.length_group
         if reader is not None:
-            self._lifetime.callback(loader_workers.end, reader)
+            self._lifetime.callback(reading.end_workers, reader, self._trial_cleanup)
         source = reader or self.reader
         source.set_epoch(epoch)
         self._batches = source.open(skip)
@@ -107,12 +122,12 @@ class TrainData:
             # Asking for more than there is could move a sampler's generator, which stock does not do.
             self._batches = islice(self._batches, max(0, stated)) if self.is_exact else _bounded(self._batches, stated)
 
-    def read(self, turns: int) -> list[Collated]:
-        """Read the batches of up to `turns` forward passes."""
+    def read(self, passes: int) -> list[Collated]:
+        """Read the batches of up to `passes` forward passes."""
         read: list[Collated] = []
-        for _ in range(turns):
+        for _ in range(passes):
             before = RandomState.capture()
-            if not (batches := list(islice(self._batches, self.reader.batches_per_turn))):
+            if not (batches := list(islice(self._batches, self.reader.batches_per_pass))):
                 break
             self._reads += 1
             # The first read also draws the order, which is no sign of random augmentation.
@@ -131,17 +146,18 @@ class TrainData:
 
     # Resuming.
 
-    def describe(self, state: ResumeState) -> None:
-        """Collective: fill in what `replay` will need. All ranks must replay alike, since that may be collective."""
-        state.layout, state.length_group = self.layout, self._drawn_by
-        state.random = RandomState.capture(self._generators) if state.epoch_is_over else self._opened_with[-1]
+    def state_dict(self, epoch: int, epoch_is_over: bool) -> dict[str, Any]:
+        """Collective: return what `replay` will need. All ranks must replay alike, since that may be collective."""
+        state: dict[str, Any] = {"layout": self.layout, "length_group": self._drawn_by}
+        state["random"] = RandomState.capture(self._generators) if epoch_is_over else self._opened_with[-1]
         # Randomness shows only from each reader's second batch on, and a stream's shuffling from its second epoch on.
         is_too_early = 0 < self._reads <= 2 * max(1, self.reader.workers)
-        is_too_early |= self.reader.is_persistent and not self.reader.can_skip and state.epoch == 0
+        is_too_early |= self.reader.is_persistent and not self.reader.can_skip and epoch == 0
         if self._job.group.any("a checkpoint", [self._is_random or is_too_early])[0]:
-            state.before_last_read = self._before_last_read or self._opened_with[-1]
+            state["before_last_read"] = self._before_last_read or self._opened_with[-1]
             if self.reader.is_persistent:
-                state.earlier_epochs = self._opened_with if state.epoch_is_over else self._opened_with[:-1]
+                state["earlier_epochs"] = self._opened_with if epoch_is_over else self._opened_with[:-1]
+        return state
 
     def replay_earlier_epochs(self, state: ResumeState) -> None:
         """Bring the generators, and any persistent workers, to where they were when the epoch began."""
@@ -160,10 +176,11 @@ class TrainData:
 
     def replay(self, state: ResumeState) -> bool:
         """Open the epoch at the saved place. Return True if the random state must be loaded before the next read."""
-        trainer, reader = self._trainer, self.reader
-        turns = state.steps_done * self.layout.accumulation
+        trainer = self._trainer
+        reader = self.reader
+        passes = state.steps_done * self.layout.accumulation
         if models.overrides(trainer, "get_resumed_dataloader") and self._merge is None:
-            resumed = trainer.get_resumed_dataloader(self.prepared, turns)
+            resumed = trainer.get_resumed_dataloader(self.prepared, passes)
             self.open(state.epoch, reader=self._reader_for(resumed))
             loaders.set_epoch(resumed, state.epoch)
             if loaders.sharing(resumed) in (Sharing.DISPATCHED, Sharing.STRIDED):
@@ -171,25 +188,25 @@ class TrainData:
             return False
         skipped = 0
         if reader.can_skip and not state.before_last_read:
-            skipped = turns
+            skipped = passes
         elif reader.can_skip and not reader.workers:
-            skipped = max(0, turns - 2)
-        elif reader.can_skip and self._job.group.rank == 0 and turns > 100:
-            logger.info(f"Loading {turns} batches again, so that the workers go on with the same random numbers.")
+            skipped = max(0, passes - 2)
+        elif reader.can_skip and self._job.group.rank == 0 and passes > 100:
+            logger.info(f"Loading {passes} batches again, so that the workers go on with the same random numbers.")
         # A rank that had run out reads its last batch again, which moves its sampler's generator as it did then.
-        skipped = min(skipped, max(0, (self.length or turns + 1) - 1))
+        skipped = min(skipped, max(0, (self.length or passes + 1) - 1))
         self.open(state.epoch, skipped)
         if not state.before_last_read:
-            self._discard(turns - skipped)
+            self._discard(passes - skipped)
             return False
         # Loaders read ahead, so the next batch was made with the random numbers from before the last step.
-        self._discard(turns - skipped - 1)
+        self._discard(passes - skipped - 1)
         state.before_last_read.restore()
         self._discard(1)
         return True
 
-    def _discard(self, turns: int) -> None:
-        for _ in range(turns):
+    def _discard(self, passes: int) -> None:
+        for _ in range(passes):
             if not self.read(1):
                 break
 
@@ -206,7 +223,8 @@ class TrainData:
 
     def deal_again(self, state: ResumeState) -> None:
         """Open the epoch with each of its remaining examples once, for a run that was saved with another layout."""
-        group, keeps = self._job.group, bool(self._trainer.args.auto_find_batch_size)
+        group = self._job.group
+        keeps = bool(self._trainer.args.auto_find_batch_size)
         if self.sharing is Sharing.SPLIT:
             rest = _Remaining(self._sampler, state.rows_done, state.length_group, self.layout, group.rank)
             loader = loaders.rebuild(self.prepared, batch_sampler=rest, persistent_workers=False)

@@ -16,7 +16,7 @@ from transformers import DataCollatorWithPadding, Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.trainer import models, notes
+from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.loaders import Loader, Sharing
@@ -24,6 +24,7 @@ from hf_ddp_ext.trainer.data import reading
 from hf_ddp_ext.trainer.data.batches import BatchMeter, MicroBatch
 from hf_ddp_ext.trainer.data.reading import Reader
 from hf_ddp_ext.trainer.evaluation.eval_workers import EvalWorkers
+from hf_ddp_ext.trainer.session import TrainerSession
 from hf_ddp_ext.trainer.strategies import Strategy
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ BLIND_TO_PADDING = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert",
 
 
 @dataclass
-class Turn:
+class RankRound:
     """This rank's part in one round. In each round all ranks run one batch, unless no code could tell."""
 
     batch: MicroBatch | None
@@ -57,11 +58,15 @@ class _Share:
 
 
 class EvalBatches:
-    """One rank's turns in an evaluation. Building it and iterating over it are collective."""
+    """One rank's rounds in an evaluation. Building it and iterating over it are collective."""
 
     def __init__(self, strategy: Strategy, job: Job, loader: Loader, meter: BatchMeter) -> None:
-        trainer, group = strategy.trainer, job.group
-        self._trainer, self._job, self._group, self._meter = trainer, job, group, meter
+        trainer = strategy.trainer
+        group = job.group
+        self._trainer = trainer
+        self._job = job
+        self._group = group
+        self._meter = meter
         self._needs_copies = group.size > 1 and (strategy.is_sharded or models.evaluation_runs_user_code(trainer))
         self._keeps_examples = bool(trainer.args.auto_find_batch_size)
         self.order: list[int] | None = None
@@ -71,9 +76,10 @@ class EvalBatches:
         self._padded_indices: list[int] = []
         self.stock_drops_uneven = False
         """Stock would run the even rounds, of which there are some, and no others."""
-        self.padded: Turn | None = None
-        """Stock's last round, if it is padded and the trainer may keep tallies. It is read after the last turn."""
-        self._workers, sharing = EvalWorkers(trainer, loader), loaders.sharing(loader)
+        self.padded: RankRound | None = None
+        """Stock's last round, if it is padded and the trainer may keep tallies. It is read after the last round."""
+        self._workers = EvalWorkers(trainer, loader)
+        sharing = loaders.sharing(loader)
         self._is_own = sharing is Sharing.OWN or loaders.is_split_by_node(loaders.dataset_of(loader))
         if (shard := reading.ray_shard(loader, trainer.args.eval_batch_size)) is not None:
             self.reader = Reader(shard, group)
@@ -104,7 +110,8 @@ class EvalBatches:
         sampler = loaders.batch_sampler_of(loaders.whole(loader, self._group.size, keep_last=True))
         if sampler is None:  # the data set yields whole batches
             return None
-        batches, kind = [list(batch) for batch in sampler], type(getattr(sampler, "sampler", None))
+        batches = [list(batch) for batch in sampler]
+        kind = type(getattr(sampler, "sampler", None))
         if type(sampler) is not BatchSampler or kind is not SequentialSampler:
             batches = self._group.broadcast_object("the order of the rows", batches)  # it may be random
             if kind is LengthGroupedSampler and not self._trainer.args.eval_do_concat_batches:
@@ -123,22 +130,22 @@ class EvalBatches:
         size = self._group.size
         place = 0
         for first in range(0, len(batches), size):
-            turn = batches[first : first + size]
+            dealt = batches[first : first + size]
             is_last = first + size >= len(batches)
-            is_full = [len(batch) for batch in turn] == [self._batch_size] * size
+            is_full = [len(batch) for batch in dealt] == [self._batch_size] * size
             is_uneven = not is_full and (is_last or drops_short)
-            parts = [range(len(turn))]
+            parts = [range(len(dealt))]
             if is_uneven and self._needs_copies:
-                turn, per_group = self._regrouped(turn, list(chain(*turn)))
-                parts = list(self._rounds_of_one_size([len(batch) for batch in turn], per_group))
+                dealt, per_group = self._regrouped(dealt, list(chain(*dealt)))
+                parts = list(self._rounds_of_one_size([len(batch) for batch in dealt], per_group))
             for part in parts:
-                real_rows = sum(len(turn[index]) for index in part) if len(part) < size else None
+                real_rows = sum(len(dealt[index]) for index in part) if len(part) < size else None
                 own = part[rank % len(part)]
                 if rank < len(part):
-                    yield _Share(turn[own], place + own, real_rows, is_uneven)
+                    yield _Share(dealt[own], place + own, real_rows, is_uneven)
                 else:
-                    yield _Share(turn[own] if self._needs_copies else [], None, real_rows, is_uneven)
-            place += len(turn)
+                    yield _Share(dealt[own] if self._needs_copies else [], None, real_rows, is_uneven)
+            place += len(dealt)
 
     def _regrouped(self, batches: list[list[T]], keys: Sequence[object]) -> tuple[list[list[T]], int]:
         """Cut the batches anew if groups of equal rows span several, so that whole groups can fill any round.
@@ -155,7 +162,7 @@ class EvalBatches:
         return [rows[start : start + step] for start in range(0, len(rows), step)], per_group
 
     def _rounds_of_one_size(self, sizes: list[int], per_group: int) -> Iterator[range]:
-        """Yield the numbers of each round's batches. The other ranks of a round take turns to copy them.
+        """Yield the numbers of each round's batches. The other ranks of a round copy them in rotation.
 
         A mean over all ranks is right only if each batch is copied equally often. That takes more rounds, so it is
         arranged only for groups, and for a trainer that may log such a mean.
@@ -180,7 +187,7 @@ class EvalBatches:
         if 0 < len(last) < size * ranks:
             padded = chain(last, cycle(chain(*batches[:ranks])))
             self._padded_indices = list(islice(padded, self._group.rank * size, (self._group.rank + 1) * size))
-            self.padded = Turn(None, None, len(last), is_last=True)
+            self.padded = RankRound(None, None, len(last), is_last=True)
 
     @property
     def ranks_run_freely(self) -> bool:
@@ -202,12 +209,13 @@ class EvalBatches:
             return sum(bool(share.indices) for share in self._rounds)
         return self.reader.length()
 
-    def __iter__(self) -> Iterator[Turn]:
-        read, group = self.reader.open(), self._group
+    def __iter__(self) -> Iterator[RankRound]:
+        read = self.reader.open()
+        group = self._group
         if self._rounds is not None:
             for number, share in enumerate(self._rounds, 1):
                 batch = reading.measured([next(read)], self._meter)[0] if share.indices else None
-                yield Turn(batch, share.place, share.real_rows, number == len(self._rounds), share.is_uneven)
+                yield RankRound(batch, share.place, share.real_rows, number == len(self._rounds), share.is_uneven)
             if self.padded:
                 self.padded.batch = reading.measured([next(read)], self._meter)[0]
             next(read, None)  # a loader with no batch for this rank must still draw its seed
@@ -215,21 +223,21 @@ class EvalBatches:
         elif self.ranks_run_freely:
             for number, each in enumerate(read):
                 batch = reading.measured([each], self._meter)[0]
-                yield Turn(batch, number * group.size + group.rank, is_uneven=batch.rows < self._batch_size)
+                yield RankRound(batch, number * group.size + group.rank, is_uneven=batch.rows < self._batch_size)
         else:
-            yield from self._agreed_turns(read)
+            yield from self._agreed_rounds(read)
 
-    def _agreed_turns(self, read: Iterator[reading.Collated]) -> Iterator[Turn]:
+    def _agreed_rounds(self, read: Iterator[reading.Collated]) -> Iterator[RankRound]:
         """Nobody knows in advance how a stream or the user's own loader ends, so ranks compare each round."""
         group = self._group
         first = 0
         while True:
             taken = []
-            for each in islice(read, self.reader.batches_per_turn):
+            for each in islice(read, self.reader.batches_per_pass):
                 taken.append(each)
                 self._job.progress()
             own = next(iter(self.reader.deal(reading.measured(taken, self._meter))), None)
-            may_gather = notes.of(self._trainer).runs_collectives is not False
+            may_gather = TrainerSession.of(self._trainer).runs_collectives is not False
             answers = group.all_gather_object("evaluation", (own.rows if own else 0, may_gather))
             sizes = [rows for rows, _ in answers]
             if not any(sizes):
@@ -239,16 +247,18 @@ class EvalBatches:
             is_short = max(sizes) < self._batch_size
             sizes = [size if sizes_matter else bool(size) for size in sizes]
             if not self._needs_copies or len(set(sizes)) == 1:
-                yield Turn(own, first + group.rank if own else None, is_uneven=is_short)
+                yield RankRound(own, first + group.rank if own else None, is_uneven=is_short)
             elif self._is_own:
-                yield from self._borrowed_turns(own, first + group.rank, sizes, sizes_matter)
+                yield from self._borrowed_rounds(own, first + group.rank, sizes, sizes_matter)
             else:
                 batches, per_group = self._gathered(own)
-                yield from self._copied_turns(batches, per_group, first)
+                yield from self._copied_rounds(batches, per_group, first)
                 first += len(batches) // group.size * group.size
             first += group.size
 
-    def _borrowed_turns(self, own: MicroBatch | None, place: int, sizes: list[int], matter: bool) -> Iterator[Turn]:
+    def _borrowed_rounds(
+        self, own: MicroBatch | None, place: int, sizes: list[int], matter: bool
+    ) -> Iterator[RankRound]:
         """Each batch of the user's own loader stays on its rank. `matter` is false if `sizes` only says who has one."""
         for size in sorted(set(sizes) - {0}, reverse=True):
             holders = [rank for rank, each in enumerate(sizes) if each == size]
@@ -256,9 +266,9 @@ class EvalBatches:
             comes_first = len(holders) in (1, holders[-1] + 1)  # the real rows, or else a copy of them
             real_rows = size * len(holders) if matter and comes_first else None
             if self._group.rank in holders:
-                yield Turn(own, place, real_rows, is_uneven=True)
+                yield RankRound(own, place, real_rows, is_uneven=True)
             else:
-                yield Turn(borrowed, None, real_rows, is_uneven=True)
+                yield RankRound(borrowed, None, real_rows, is_uneven=True)
 
     def _gathered(self, own: MicroBatch | None) -> tuple[list[MicroBatch], int]:
         """Collective: return all ranks' batches of an uneven round of a stream, and how many make up a group."""
@@ -272,17 +282,19 @@ class EvalBatches:
         pieces, per_group = self._regrouped([fields["data"] for fields, _ in answers if fields], keys)
         return [self._meter.measure(piece, len(piece)) for piece in pieces], per_group
 
-    def _copied_turns(self, batches: list[MicroBatch], per_group: int, first: int) -> Iterator[Turn]:
+    def _copied_rounds(self, batches: list[MicroBatch], per_group: int, first: int) -> Iterator[RankRound]:
         rank = self._group.rank
         for part in self._rounds_of_one_size([batch.rows for batch in batches], per_group):
             own = part[rank % len(part)]
             real_rows = len(part) * batches[own].rows
-            yield Turn(batches[own], first + own if rank < len(part) else None, real_rows, is_uneven=True)
+            yield RankRound(batches[own], first + own if rank < len(part) else None, real_rows, is_uneven=True)
 
 
 def _may_sort_by_length(trainer: Trainer) -> bool:
     """Rows of like length need less padding. Generation pays for that at every token, and training again and again."""
-    args, model, collator = trainer.args, models.base_model(trainer), trainer.data_collator
+    args = trainer.args
+    model = models.base_model(trainer)
+    collator = trainer.data_collator
     config = getattr(model, "config", None)
     is_watched = trainer.preprocess_logits_for_metrics or models.overrides(trainer, "prediction_step")
     if args.batch_eval_metrics or not args.eval_do_concat_batches or is_watched or not models.has_stock_loss(trainer):

@@ -68,7 +68,7 @@ class Tallies:
             if is_uneven and self._probe is None:
                 self._probe = DivisorProbe(self._group, size.rows)
                 self._probed_round = len(self._sizes) - 1
-                patcher.wrap(self._trainer.accelerator, "gather_for_metrics", self._gathers.gather)
+                patcher.apply(self._trainer.accelerator, self._gathers.gather)
                 may_probe = not self._trainer.args.torch_compile  # compiled code would be compiled a second time
                 if may_probe and models.overrides(self._trainer, "log"):
                     patcher.enter_context(self._probe)
@@ -175,7 +175,8 @@ def _unit(divisors: Sequence[float | None], sizes: Sequence[RoundSize]) -> str |
 
 
 def _weighted_mean(values: Sequence[list[float]], sizes: Sequence[list[RoundSize]], unit: str) -> float | None:
-    total, count = 0.0, 0
+    total = 0.0
+    count = 0
     for own_values, own_sizes in zip(values, sizes, strict=True):
         for value, size in zip(own_values, own_sizes, strict=True):
             if not size.is_copy and (weight := getattr(size, unit)):

@@ -3,47 +3,43 @@
 With `dataloader_persistent_workers`, Trainer keeps each evaluation loader, and so its sampler's generator too.
 """
 
-import weakref
-
 from transformers import Trainer
 
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.trainer import notes
 from hf_ddp_ext.trainer.checkpoint.resume_state import LoaderState
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.loaders import Loader
-from hf_ddp_ext.trainer.data import loader_workers
 from hf_ddp_ext.trainer.data.random_state import RandomState
-from hf_ddp_ext.trainer.data.reading import Reader
-
-# Readers with persistent workers, and the list from which they take their batches.
-_kept: "weakref.WeakKeyDictionary[Loader, tuple[Reader, list[list[int]]]]" = weakref.WeakKeyDictionary()
+from hf_ddp_ext.trainer.data.reading import Reader, end_workers
+from hf_ddp_ext.trainer.session import TrainerSession
 
 
 class EvalWorkers:
     """Follows an indexed loader through one evaluation. Build it before the loader's order is drawn."""
 
     def __init__(self, trainer: Trainer, loader: Loader) -> None:
-        self._notes, self._loader, self._generators = notes.of(trainer), loader, loaders.generators_of(loader)
+        self._session = TrainerSession.of(trainer)
+        self._loader = loader
+        self._generators = loaders.generators_of(loader)
         self._name = internals.name_of_kept_loader(trainer, loader)
         self._saved: LoaderState | None = None
-        if self._name in self._notes.eval_loaders_to_resume:
-            self._notes.eval_loaders_to_resume.remove(self._name)
-            self._saved = self._notes.eval_loaders[self._name]
-            _kept.pop(loader, None)
+        if self._name in self._session.eval_loaders_to_resume:
+            self._session.eval_loaders_to_resume.remove(self._name)
+            self._saved = self._session.eval_loaders[self._name]
+            self._session.eval_readers.pop(loader, None)
             with RandomState.preserved():
                 self._saved.order.restore(self._generators)
 
     def reader(self, batches: list[list[int]], group: Group, keeps_examples: bool) -> Reader:
         """Return a reader of these batches, with the workers of the earlier evaluations if they persist."""
-        if self._loader in _kept:
-            reader, listed = _kept[self._loader]
+        if self._loader in self._session.eval_readers:
+            reader, listed = self._session.eval_readers[self._loader]
         else:
             listed = []
             reader = Reader(loaders.rebuild(self._loader, batch_sampler=listed), group, keeps_examples=keeps_examples)
             if reader.is_persistent:
-                _kept[self._loader] = (reader, listed)
+                self._session.eval_readers[self._loader] = (reader, listed)
         if self._saved:
             reader.resume_workers(self._saved.workers)
             with RandomState.preserved():  # an unbroken run would draw no seed for them now
@@ -53,10 +49,12 @@ class EvalWorkers:
 
     def end(self, reader: Reader) -> None:
         """End the workers that the next evaluation will not use."""
-        loader_workers.end(reader, is_read_again=reader.is_persistent and self._loader in _kept)
+        trial = self._session.trial
+        is_read_again = reader.is_persistent and self._loader in self._session.eval_readers
+        end_workers(reader, trial.cleanup if trial else None, is_read_again)
 
     def note(self, reader: Reader) -> None:
         """Keep the state after a whole pass, for the next checkpoint."""
         if self._name is not None:
             state = LoaderState(RandomState.capture(self._generators), dict(reader.worker_states))
-            self._notes.eval_loaders[self._name] = state
+            self._session.eval_loaders[self._name] = state

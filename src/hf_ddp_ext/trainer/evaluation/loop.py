@@ -14,88 +14,45 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from torch import nn
-from transformers import EvalPrediction, Trainer
+from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.errors import Preempted, RankFailure
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search.worker import active_trial
-from hf_ddp_ext.trainer import models, notes, patches
+from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.batches import BatchMeter, MicroBatch
 from hf_ddp_ext.trainer.data.random_state import RandomState
-from hf_ddp_ext.trainer.evaluation import eval_outputs, eval_tallies
-from hf_ddp_ext.trainer.evaluation.eval_batches import EvalBatches, Turn
+from hf_ddp_ext.trainer.evaluation import eval_outputs
+from hf_ddp_ext.trainer.evaluation.eval_batches import EvalBatches, RankRound
 from hf_ddp_ext.trainer.evaluation.eval_outputs import OUTPUTS, Record
 from hf_ddp_ext.trainer.evaluation.eval_tallies import RoundSize, Tallies
+from hf_ddp_ext.trainer.evaluation.metrics import Metrics
+from hf_ddp_ext.trainer.session import TrainerSession
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trainer.training.loss_probe import LossProbe
 from hf_ddp_ext.trainer.training.out_of_memory import Splitter, is_out_of_memory
 
-Metrics = dict[str, float]
 PredictionStep = Callable[..., tuple[torch.Tensor | None, object, object]]
 
 _METRIC_ROUNDS = 4
 _GATHER_BYTES = 32 << 20
 
 
-def share_metrics(group: Group, metrics: Metrics | None) -> None:
-    """Collective: put rank 0's metrics in place of each rank's own, which may hold its timings or random numbers."""
-    shared = group.broadcast_object("the metrics", metrics)
-    if shared is not metrics and isinstance(metrics, dict):
-        metrics.clear()
-        metrics.update(shared or {})
-
-
-class SharedMetrics:
-    """Trainer adds its timings to the loop's metrics, and then hands them to `log` or `on_predict`."""
-
-    def __init__(self, trainer: Trainer, group: Group) -> None:
-        self._trainer = trainer
-        self._group = group
-        self._unshared: Metrics | None = None
-
-    def evaluation_loop(self, original: Callable[..., EvalLoopOutput], *args: object, **kw: object) -> EvalLoopOutput:
-        output = original(*args, **kw)
-        self._unshared = output.metrics
-        return output
-
-    def publish(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        metrics = self._unshared
-        if metrics is None or not any(value is metrics for value in (*args, *kwargs.values())):
-            return original(*args, **kwargs)
-        self._unshared = None
-        share_metrics(self._group, metrics)
-        means = notes.of(self._trainer).batch_means
-        given = set(metrics)
-
-        def correct(logs: Metrics) -> Metrics:
-            return eval_tallies.corrections({key: logs[key] for key in logs.keys() - given}, means)
-
-        def on_log(stock: Callable[..., object], args: object, state: Any, control: object, logs: Metrics) -> object:
-            """By now a subclass's `log` has added its own metrics, and Trainer's has put them in the history."""
-            if corrected := correct(logs):
-                logs.update(corrected)
-                state.log_history[-1].update(corrected)
-            return stock(args, state, control, logs)
-
-        with Patcher() as patcher:
-            patcher.wrap(self._trainer.callback_handler, "on_log", on_log)
-            result = original(*args, **kwargs)
-        metrics.update(correct(metrics))  # the subclass may have passed on a copy
-        return result
-
-
 class Evaluation:
     """One run of Trainer's evaluation loop. It is also the loader that the loop reads."""
 
     def __init__(self, strategy: Strategy, job: Job, loader: loaders.Loader, keeps_outputs: bool) -> None:
-        self._strategy, self._job, self._group, self._loader = strategy, job, job.group, loader
-        self._trainer, self._notes, args = strategy.trainer, notes.of(strategy.trainer), strategy.trainer.args
+        self._strategy = strategy
+        self._job = job
+        self._group = job.group
+        self._loader = loader
+        self._trainer = strategy.trainer
+        self._session = TrainerSession.of(strategy.trainer)
+        args = strategy.trainer.args
         self._meter = BatchMeter(self._trainer, training=False)
         self._batches = EvalBatches(strategy, job, loader, self._meter)
         self._splitter = Splitter(strategy, job, self._meter, "eval")
@@ -109,7 +66,7 @@ class Evaluation:
         self._metrics: Metrics | None = None
         self._saw_collectives = False
         self._tallies = Tallies(self._trainer, job.group) if models.may_keep_tallies(self._trainer) else None
-        self._notes.batch_means = []
+        self._session.batch_means = []
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("_loader"), name)
@@ -123,7 +80,7 @@ class Evaluation:
         trainer = self._trainer
         with Patcher() as patcher:
             patcher.callback(self._batches.end_workers)
-            patches.apply(patches.Scope.EVALUATION, self, self._strategy, patcher)
+            patcher.apply(trainer, self.predict, self.count)
             patcher.set(trainer.args, "include_for_metrics", [])
             patcher.set(trainer.args, "average_tokens_across_devices", False)
             patcher.callback(setattr, trainer.callback_handler, "eval_dataloader", self._loader)
@@ -146,17 +103,18 @@ class Evaluation:
         return EvalLoopOutput(outputs["predictions"], outputs["label_ids"], named, count)
 
     def __iter__(self) -> Iterator[object]:
-        job, args = self._job, self._trainer.args
+        job = self._job
+        args = self._trainer.args
         job.position.mark("evaluation")
         was_uneven = ran_copies = False
-        for number, turn in enumerate(self._batches, 1):
-            self._turn = turn
+        for number, current in enumerate(self._batches, 1):
+            self._round = current
             job.check()
-            was_uneven |= turn.is_uneven
-            ran_copies |= turn.place is None
-            if self._turn.batch is not None:
-                self._describe_round(self._turn)
-                yield self._turn.batch.data
+            was_uneven |= current.is_uneven
+            ran_copies |= current.place is None
+            if self._round.batch is not None:
+                self._describe_round(self._round)
+                yield self._round.batch.data
             if self._by_batch or (args.eval_accumulation_steps and number % args.eval_accumulation_steps == 0):
                 while self._on_device:
                     self._on_device.pop().move_to_host()
@@ -183,17 +141,17 @@ class Evaluation:
             are_stocks = True
         elif padded is not None and tallies.need_padded_round():
             tallies.restore()
-            self._turn = padded
+            self._round = padded
             self._describe_round(padded)
             with RandomState.preserved(self._trainer.args.device):
-                self._run_turn()
+                self._run_round()
             are_stocks = True
-        self._notes.batch_means = tallies.means(are_stocks)
+        self._session.batch_means = tallies.means(are_stocks)
 
-    def _describe_round(self, turn: Turn) -> None:
+    def _describe_round(self, current: RankRound) -> None:
         """Let `gather_for_metrics` in user code drop the copies, as it drops stock's padding."""
-        self._gather_state.end_of_dataloader = turn.real_rows is not None or turn.is_last
-        self._gather_state.remainder = turn.real_rows or 0
+        self._gather_state.end_of_dataloader = current.real_rows is not None or current.is_last
+        self._gather_state.remainder = current.real_rows or 0
 
     def _stop_if_preempted(self) -> None:
         if self._group.any("evaluation", [self._job.preempted])[0]:
@@ -211,25 +169,25 @@ class Evaluation:
     def predict(
         self, original: PredictionStep, model: nn.Module, inputs: object, *args: object, **kw: object
     ) -> object:
-        turn = self._turn
+        current = self._round
         self._step: PredictionStep = lambda data: original(model, data, *args, **kw)
-        with self._watching_tallies(turn):
-            records = self._run_turn()
-        if turn.place is not None:
+        with self._watching_tallies(current):
+            records = self._run_round()
+        if current.place is not None:
             self._own.extend(records)
             self._on_device += records
         return None, None, None
 
-    def _watching_tallies(self, turn: Turn) -> AbstractContextManager[None]:
-        if self._tallies is None or turn.batch is None:
+    def _watching_tallies(self, current: RankRound) -> AbstractContextManager[None]:
+        if self._tallies is None or current.batch is None:
             return nullcontext()
-        if turn.is_uneven and (self._batches.padded or self._batches.stock_drops_uneven):
+        if current.is_uneven and (self._batches.padded or self._batches.stock_drops_uneven):
             self._tallies.save()
-        size = RoundSize(turn.batch.rows, turn.batch.labels, is_copy=turn.place is None)
-        return self._tallies.watching(size, turn.is_uneven)
+        size = RoundSize(current.batch.rows, current.batch.labels, is_copy=current.place is None)
+        return self._tallies.watching(size, current.is_uneven)
 
-    def _run_turn(self) -> list[Record]:
-        batch = self._turn.batch
+    def _run_round(self) -> list[Record]:
+        batch = self._round.batch
         assert batch is not None
 
         def attempt(limit: int | None, is_repeat: bool) -> list[Record]:
@@ -246,11 +204,12 @@ class Evaluation:
             say_once(f"The short last batch is left out of evaluation (dataloader_drop_last), as it raised {error!r}.")
             records = []
         self._saw_collectives |= self._group.collectives_started() != before
-        self._notes.runs_collectives = self._saw_collectives or bool(self._notes.runs_collectives)
+        self._session.runs_collectives = self._saw_collectives or bool(self._session.runs_collectives)
         return records
 
     def _run(self, piece: MicroBatch) -> Record:
-        trainer, self._piece = self._trainer, piece
+        trainer = self._trainer
+        self._piece = piece
         data: Any = piece.data
         data = send_to_device(data, trainer.args.device) if loaders.is_prepared(self._loader) else data
         with LossProbe.if_needed(trainer, piece) or nullcontext() as probe:
@@ -263,7 +222,7 @@ class Evaluation:
         if "inputs" in self._included:
             outputs["inputs"] = data if self._by_batch else data[getattr(trainer.model, "main_input_name", "input_ids")]
         mean = None if loss is None else loss.detach().mean()
-        return Record(self._turn.place or 0, piece.rows, piece.labels, mean, eval_outputs.without_views(outputs))  # type: ignore[arg-type]
+        return Record(self._round.place or 0, piece.rows, piece.labels, mean, eval_outputs.without_views(outputs))  # type: ignore[arg-type]
 
     # Putting the results together.
 
@@ -272,9 +231,11 @@ class Evaluation:
         self._group.barrier("the end of evaluation")  # it has no timeout, so a longer shard may take its time
         self._stop_if_preempted()
         arrived: list[Record] = []
-        self._on_device, has_more = [], True
+        self._on_device = []
+        has_more = True
         while has_more:
-            part, size = [], 0
+            part = []
+            size = 0
             while self._own and size < _GATHER_BYTES:
                 part.append(self._own.popleft())
                 part[-1].move_to_host()
@@ -318,7 +279,7 @@ class Evaluation:
         return {name: eval_outputs.as_arrays(value) for name, value in joined.items()}
 
     def _mean_loss(self) -> float | None:
-        by_row = self._group.any("the evaluation loss", [bool(self._notes.loss_is_by_row)])[0]
+        by_row = self._group.any("the evaluation loss", [bool(self._session.loss_is_by_row)])[0]
         losses = [
             (float(each.loss), each.rows if by_row else each.labels) for each in self._all if each.loss is not None
         ]
@@ -327,7 +288,7 @@ class Evaluation:
         pairs = [pair for pair in losses if pair[1]]
         finite = [pair for pair in pairs if math.isfinite(pair[0])]
         if finite and len(finite) < len(pairs) and internals.filters_evaluation_loss(self._trainer):
-            if active_trial.current() is None:
+            if self._session.trial is None:
                 say_once(
                     "Batches with a NaN or infinite loss are left out of the evaluation loss (logging_nan_inf_filter)."
                 )

@@ -55,7 +55,8 @@ class AllReduceHook:
     def _average(self, state: object, bucket: dist.GradBucket) -> "torch.futures.Future[torch.Tensor]":
         if self._users:
             return self._users[1](self._users[0], bucket)
-        group, tensor = self._group, bucket.buffer()
+        group = self._group
+        tensor = bucket.buffer()
         in_shared_memory = self._arena is not None and not tensor.is_sparse
         if self._process_group or (compat.CAN_CUT_GLOO and not in_shared_memory):
             return allreduce_hook(self._process_group, bucket)  # type: ignore[arg-type]

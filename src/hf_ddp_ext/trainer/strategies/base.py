@@ -12,6 +12,7 @@ from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer.checkpoint import weights
 from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.session import TrainerSession
 
 
 @dataclass
@@ -29,8 +30,6 @@ class Pass:
 class Strategy:
     """How a model's gradients and weights are shared between ranks. This class holds one whole model in one process."""
 
-    kind = "single"
-    """The name under which the patch table knows it."""
     name = "one process"
     is_sharded = False
     """Each forward pass runs collectives, so all ranks must run the same passes and none can repeat one by itself."""
@@ -40,8 +39,13 @@ class Strategy:
     """The weights of a search's best trial can be gathered, and be given to a new model."""
 
     def __init__(self, trainer: Trainer, group: Group) -> None:
-        self.trainer, self.group = trainer, group
+        self.trainer = trainer
+        self.group = group
         self.has_sent_gradients = False
+
+    @property
+    def session(self) -> TrainerSession:
+        return TrainerSession.of(self.trainer)
 
     @property
     def saving_is_collective(self) -> bool:
@@ -110,7 +114,7 @@ class Strategy:
         """Let Trainer build a trial's accelerator. `patcher` lasts as long as the trial."""
         stock_set_up()
         # The accelerator is new, so there is nothing to free, and a full garbage collection can outlast a trial.
-        patcher.set(self.trainer.accelerator, "free_memory", tuple)
+        patcher.apply(self.trainer.accelerator, _skip_freeing)
 
     def renew_accelerator(self) -> None:
         """Build the accelerator anew, for the present arguments and the present process group."""
@@ -154,13 +158,19 @@ class Strategy:
 
     def release_model(self) -> None:
         """Drop the model and all that was built on it, so that the next trial has the memory."""
+        self.session.wrapper = None
         internals.release_model(self.trainer)
+
+
+def _skip_freeing(original: object, *objects: object) -> tuple[object, ...]:
+    return objects
 
 
 class StockStrategy(Strategy):
     """Ranks agree on decisions and hangs are reported, but data, gradients and checkpoints are left to Trainer."""
 
-    kind, is_sharded, manages_batches = "stock", True, False
+    is_sharded = True
+    manages_batches = False
 
     def __init__(self, trainer: Trainer, group: Group, name: str) -> None:
         super().__init__(trainer, group)

@@ -24,18 +24,19 @@ _WORDS_IN_A_ROW = 1024
 class DDPStrategy(Strategy):
     """Each rank holds the whole model."""
 
-    kind, name = "ddp", "DDP"
+    name = "DDP"
     _buffers: Buffers | None = None
 
     def before_wrapping(self, patcher: Patcher) -> None:
-        internals.unwrap(self.trainer)
+        if self.trainer.model_wrapped in (self.trainer.model, self.session.wrapper):
+            internals.unwrap(self.trainer)
         self._wrapper_is_the_users = self.trainer.model_wrapped is not self.trainer.model
         patcher.callback(internals.take_back_wrapper, self.trainer)
 
     def after_wrapping(self, patcher: Patcher) -> None:
         trainer = self.trainer
         if not self._wrapper_is_the_users:
-            internals.note_wrapper(trainer)
+            self.session.wrapper = trainer.model_wrapped
         self._reducer = reducer = Reducer.of(trainer.model_wrapped)
         ignored = set(reducer.wrapper.parameters_to_ignore) if reducer else set()
         shares_buffers = (
@@ -48,7 +49,8 @@ class DDPStrategy(Strategy):
         # On Windows, gloo cannot reduce CUDA tensors, and the reducer does so even beside a hook.
         self._uses_reducer = not (sys.platform == "win32" and trainer.args.device.type == "cuda")
         self._passes_may_differ = models.overrides(trainer, "training_step", "compute_loss")
-        self._is_first_step, self._hook = True, AllReduceHook(self.group)
+        self._is_first_step = True
+        self._hook = AllReduceHook(self.group)
         self._reduced = {id(parameter) for parameter in reducer.parameters} if reducer else set()
         if reducer and self.group.backend == "gloo" and not reducer.has_hook:
             self._hook.set_up(reducer.parameters, reducer.wrapper.process_group)
@@ -71,11 +73,13 @@ class DDPStrategy(Strategy):
 
     def after_failure(self) -> None:
         if self.trainer.model is not None:
-            internals.unwrap(self.trainer, even_the_users=True)
+            internals.unwrap(self.trainer)
 
     @contextmanager
     def micro_batch(self, what: Pass) -> Iterator[None]:
-        self._pass, self.has_sent_gradients, self._has_late_gradients = what, False, False
+        self._pass = what
+        self.has_sent_gradients = False
+        self._has_late_gradients = False
         with Patcher() as patcher:
             if reducer := self._reducer:
                 self._give_up_static_graph_if_needed(reducer, what)
@@ -97,7 +101,8 @@ class DDPStrategy(Strategy):
         self._is_first_step = False
 
     def backward(self, run: Callable[[], None], roots: Sequence[torch.Tensor], is_trainers: bool) -> None:
-        what, reducer = self._pass, self._reducer
+        what = self._pass
+        reducer = self._reducer
         requested = reducer is not None and bool(reducer.requests)
         # Trainer's pass is averaged even if the loss went around the wrapper, unless the user is inside no_sync().
         syncs = reducer is None or reducer.wrapper.require_backward_grad_sync
@@ -121,7 +126,8 @@ class DDPStrategy(Strategy):
             self._settle(everything=True, goes_on=self._passes_may_differ)
 
     def _average_after_backward(self) -> None:
-        self.has_sent_gradients, reducer = True, self._reducer
+        self.has_sent_gradients = True
+        reducer = self._reducer
         if reducer is None or reducer.wrapper.static_graph or not self._uses_reducer:
             self._settle(everything=True, goes_on=False)
             return

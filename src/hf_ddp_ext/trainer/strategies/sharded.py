@@ -11,7 +11,6 @@ from transformers import Trainer
 from hf_ddp_ext.distributed import zero
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import notes
 from hf_ddp_ext.trainer.checkpoint import weights
 from hf_ddp_ext.trainer.compat import sharding
 from hf_ddp_ext.trainer.compat import state as internals
@@ -24,7 +23,7 @@ class ShardedStrategy(Strategy):
     is_sharded = True
 
     def check_usable(self, builds_a_model: bool) -> None:
-        sharded_over = notes.of(self.trainer).sharded_over
+        sharded_over = self.session.sharded_over
         if sharded_over is None or sharded_over == self.group.generation:
             return
         if not builds_a_model:
@@ -36,7 +35,7 @@ class ShardedStrategy(Strategy):
         self.renew_accelerator()
 
     def before_wrapping(self, patcher: Patcher) -> None:
-        notes.of(self.trainer).sharded_over = self.group.generation
+        self.session.sharded_over = self.group.generation
 
     def backward(self, run: Callable[[], None], roots: Sequence[torch.Tensor], is_trainers: bool) -> None:
         """A stand-in's loss has been multiplied by zero, and it has real labels, so it adds nothing."""
@@ -73,7 +72,7 @@ class ShardedStrategy(Strategy):
         raise NotImplementedError
 
     def release_model(self) -> None:
-        notes.of(self.trainer).sharded_over = None
+        self.session.sharded_over = None
         self.trainer.accelerator.free_memory()
         super().release_model()
 
@@ -81,7 +80,7 @@ class ShardedStrategy(Strategy):
 class FSDP2Strategy(ShardedStrategy):
     """torch's `fully_shard`."""
 
-    kind, name = "fsdp2", "FSDP2"
+    name = "FSDP2"
 
     @property
     def _saves_whole(self) -> bool:
@@ -89,7 +88,7 @@ class FSDP2Strategy(ShardedStrategy):
 
     @property
     def saving_is_collective(self) -> bool:
-        return self._saves_whole or notes.of(self.trainer).holds_search_result
+        return self._saves_whole or self.session.saves_whole
 
     @contextmanager
     def saving_whole(self) -> Iterator[None]:
@@ -123,8 +122,8 @@ class FSDP2Strategy(ShardedStrategy):
 
     def _shard(self) -> None:
         sharding.shard(self.trainer)
-        notes.of(self.trainer).sharded_over = self.group.generation
-        notes.of(self.trainer).holds_search_result = True
+        self.session.sharded_over = self.group.generation
+        self.session.saves_whole = True
 
     def _gathered(self, part: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
         from torch.distributed.tensor import DTensor
@@ -144,7 +143,7 @@ class FSDP2Strategy(ShardedStrategy):
 class DeepSpeedStrategy(ShardedStrategy):
     """DeepSpeed's ZeRO."""
 
-    kind, name = "deepspeed", "DeepSpeed"
+    name = "DeepSpeed"
 
     def __init__(self, trainer: Trainer, group: Group) -> None:
         super().__init__(trainer, group)
@@ -190,7 +189,7 @@ class DeepSpeedStrategy(ShardedStrategy):
 
     def _start_engine(self) -> None:
         sharding.start_engine(self.trainer)
-        notes.of(self.trainer).sharded_over = self.group.generation
+        self.session.sharded_over = self.group.generation
 
     @contextmanager
     def _gathered(self, part: torch.Tensor, modifier: int | None = None) -> Iterator[torch.Tensor]:

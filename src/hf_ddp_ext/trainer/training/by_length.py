@@ -32,8 +32,10 @@ _PASS_COST_ON_A_DEVICE = 4096
 
 
 def is_known_to_be_safe(strategy: Strategy) -> bool:
-    trainer, model = strategy.trainer, models.base_model(strategy.trainer)
-    args, config = trainer.args, getattr(model, "config", None)
+    trainer = strategy.trainer
+    model = models.base_model(strategy.trainer)
+    args = trainer.args
+    config = getattr(model, "config", None)
     kinds = next((kinds for end, kinds in BLIND_TO_PADDING.items() if type(model).__name__.endswith(end)), ())
     if (
         strategy.is_sharded
@@ -52,7 +54,8 @@ def is_known_to_be_safe(strategy: Strategy) -> bool:
 
 def cut(trainer: Trainer, batch: MicroBatch, meter: BatchMeter) -> list[MicroBatch]:
     """Return pieces with less padding, or the batch itself if that would not pay or is not known to be the same."""
-    data, model = batch.data, models.base_model(trainer)
+    data = batch.data
+    model = models.base_model(trainer)
     is_seq2seq = type(model).__name__.endswith("ForConditionalGeneration")
     if not (
         isinstance(data, Mapping) and {"input_ids", "attention_mask", "labels"} <= set(data) <= {*_INPUTS, *_TARGETS}
@@ -60,7 +63,8 @@ def cut(trainer: Trainer, batch: MicroBatch, meter: BatchMeter) -> list[MicroBat
         return [batch]
     if not all(isinstance(each, torch.Tensor) and each.is_cpu for each in data.values()):
         return [batch]
-    mask, labels = data["attention_mask"], data["labels"]
+    mask = data["attention_mask"]
+    labels = data["labels"]
     if mask.dim() != 2 or not has_one_row_each(data, batch.rows) or labels.dim() > 2:
         return [batch]
     lengths = mask.ne(0).sum(1)

@@ -9,10 +9,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers import Trainer
 
-from hf_ddp_ext.trainer import models, notes
+from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.data.batches import MicroBatch
+from hf_ddp_ext.trainer.session import TrainerSession
 
-_ROW_MEAN, _ROW_SUM, _OTHER = "row mean", "row sum", "other"
+_ROW_MEAN = "row mean"
+_ROW_SUM = "row sum"
+_OTHER = "other"
 
 
 class LossProbe(TorchFunctionMode):
@@ -20,14 +23,16 @@ class LossProbe(TorchFunctionMode):
 
     def __init__(self, trainer: Trainer, batch: MicroBatch) -> None:
         super().__init__()
-        self._notes, self._rows, self._has_labels = notes.of(trainer), batch.rows, bool(batch.labels)
+        self._session = TrainerSession.of(trainer)
+        self._rows = batch.rows
+        self._has_labels = bool(batch.labels)
         # Each scalar is kept, so that its id is not used again.
         self._origins: dict[int, tuple[torch.Tensor, set[str]]] = {}
         self._is_done = False
 
     @classmethod
     def if_needed(cls, trainer: Trainer, batch: MicroBatch, lacks_labels: bool = False) -> "LossProbe | None":
-        unknown = notes.of(trainer).loss_is_by_row is None and batch.labels not in (0, batch.rows)
+        unknown = TrainerSession.of(trainer).loss_is_by_row is None and batch.labels not in (0, batch.rows)
         # Compiled code would be compiled a second time under the probe.
         needed = (unknown or lacks_labels) and not models.has_stock_loss(trainer) and not trainer.args.torch_compile
         return cls(trainer, batch) if needed else None
@@ -38,7 +43,7 @@ class LossProbe(TorchFunctionMode):
         by_row = self._origin(loss) == {_ROW_MEAN} and (self._has_labels or bool(loss.isfinite()))
         self._origins.clear()
         if by_row or self._has_labels:
-            self._notes.loss_is_by_row = by_row
+            self._session.loss_is_by_row = by_row
         return by_row
 
     def _origin(self, value: object) -> set[str]:

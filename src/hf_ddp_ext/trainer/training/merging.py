@@ -22,8 +22,9 @@ class Merging:
     def __init__(self, strategy: Strategy, factor: int, patcher: Patcher) -> None:
         trainer = self._trainer = strategy.trainer
         args = trainer.args
-        self._size, self._accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
-        self.turns: int | None = None
+        self._size = args.per_device_train_batch_size
+        self._accumulation = args.gradient_accumulation_steps
+        self.shards: int | None = None
         """How many ranks' batches each rank must still take in turn. It is None outside parallel trials."""
         self.merged_from: int | None = None
         """The batch size that the user asked for, if batches have been made larger."""
@@ -31,8 +32,8 @@ class Merging:
             return
         sizes = range(1, factor + 1) if _can_merge(strategy) else [1]
         merged = max(n for n in sizes if factor % n == 0 and (n == 1 or n * self._size <= _MOST_MERGED_ROWS))
-        self.turns = factor // merged
-        patcher.set(args, "gradient_accumulation_steps", self._accumulation * self.turns)
+        self.shards = factor // merged
+        patcher.set(args, "gradient_accumulation_steps", self._accumulation * self.shards)
         if merged > 1:
             self.merged_from = self._size
             patcher.callback(internals.set_train_batch_size, trainer, internals.train_batch_size(trainer))

@@ -12,9 +12,10 @@ from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.errors import RankFailure
 from hf_ddp_ext.log import logger, say_once
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.trainer import models, notes
+from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.data import batches
 from hf_ddp_ext.trainer.data.batches import BatchMeter, MicroBatch
+from hf_ddp_ext.trainer.session import TrainerSession
 from hf_ddp_ext.trainer.strategies import Strategy
 
 T = TypeVar("T")
@@ -37,18 +38,25 @@ class Splitter:
     """Runs batches in pieces that fit into this rank's memory. `stage` is "train" or "eval"."""
 
     def __init__(self, strategy: Strategy, job: Job, meter: BatchMeter, stage: str, merged_from: int | None = None):
-        self._strategy, self._job, self._meter, self._stage = strategy, job, meter, stage
-        self._trainer, self._notes, self._merged_from = strategy.trainer, notes.of(strategy.trainer), merged_from
+        self._strategy = strategy
+        self._job = job
+        self._meter = meter
+        self._stage = stage
+        self._trainer = strategy.trainer
+        self._session = TrainerSession.of(strategy.trainer)
+        self._merged_from = merged_from
 
     def run(self, batch: MicroBatch, attempt: Callable[[int | None, bool], T]) -> T:
         """Call `attempt(limit, is_repeat)` with ever smaller row limits until it fits, and remember the limit."""
-        limit, is_repeat = getattr(self._notes, f"{self._stage}_rows"), False
+        limit = self._session.most_rows.get(self._stage)
+        is_repeat = False
         while True:
-            size, before = min(batch.rows, limit or batch.rows), self._job.group.collectives_started()
+            size = min(batch.rows, limit or batch.rows)
+            before = self._job.group.collectives_started()
             try:
                 result = attempt(limit, is_repeat)
             except compat.CollectiveRefused:
-                self._notes.runs_collectives = True
+                self._session.runs_collectives = True
                 error = torch.OutOfMemoryError("The whole batch did not fit.")
                 raise self._explained(error, batch, _RUNS_COLLECTIVES) from None
             except (RuntimeError, MemoryError) as error:
@@ -57,17 +65,18 @@ class Splitter:
                 if reason := self._refusal(batch, size, before):
                     raise self._explained(error, batch, reason) from error
             else:
-                setattr(self._notes, f"{self._stage}_rows", limit)
+                self._session.most_rows[self._stage] = limit
                 return result
             # This is outside the handler, whose traceback holds on to the activations.
             gc.collect()
             clear_device_cache()
-            limit, is_repeat = (size + 1) // 2, True
+            limit = (size + 1) // 2
+            is_repeat = True
             self._announce(limit)
 
     def guard(self, is_piece: bool) -> AbstractContextManager[None]:
         """A piece's collective would meet the other ranks' whole batches, so it must not leave this rank."""
-        unknown = is_piece and self._notes.runs_collectives is None and self._job.group.size > 1
+        unknown = is_piece and self._session.runs_collectives is None and self._job.group.size > 1
         return compat.refusing_collectives() if unknown else nullcontext()
 
     def _refusal(self, batch: MicroBatch, size: int, collectives_before: int) -> str | None:
@@ -79,7 +88,7 @@ class Splitter:
         if self._strategy.has_sent_gradients:
             return "It happened while the gradients were being summed."
         started = self._job.group.collectives_started() != collectives_before
-        if self._strategy.is_sharded or self._notes.runs_collectives or started:
+        if self._strategy.is_sharded or self._session.runs_collectives or started:
             return _RUNS_COLLECTIVES
         if not self._meter.can_split(batch):
             return "The batch cannot be split, because it does not have one row for each example."
@@ -95,7 +104,8 @@ class Splitter:
             say_once(f"A batch is being split to fit in memory. {caveat}")
 
     def _explained(self, error: BaseException, batch: MicroBatch, reason: str) -> BaseException:
-        setting, job = f"per_device_{self._stage}_batch_size", self._job
+        setting = f"per_device_{self._stage}_batch_size"
+        job = self._job
         also = "raise gradient_accumulation_steps to match, use gradient checkpointing or bf16"
         also = also if self._stage == "train" else "set eval_accumulation_steps"
         message = (

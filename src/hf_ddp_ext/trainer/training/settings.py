@@ -1,13 +1,10 @@
 """Settings that must be the same on all ranks, compared before the first step."""
 
 import hashlib
-import inspect
 from enum import Enum
 
-from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.log import ranks_by_value, table
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.search.compat import values_of_plain_trial
 from hf_ddp_ext.trainer.strategies import Strategy
 
 DECIDE_SCORES = (
@@ -27,34 +24,29 @@ MUST_AGREE = (
 # Ranks that cut up one data set must cut it alike. With data of their own, they need not.
 WHEN_SPLIT = ("per_device_train_batch_size", "dataloader_drop_last", "group_by_length", "train_sampling_strategy")
 _ROWS_SHOWN = 12
-_TRIAL = "trial "
 
 
 def compare(strategy: Strategy, job: Job, data_is_split: bool, resumed_step: int | None) -> None:
     """Collective. Raises ValueError on all ranks, with the values by rank."""
-    trainer, group = strategy.trainer, job.group
+    trainer = strategy.trainer
+    group = job.group
     if group.size == 1:
         return
     args = trainer.args
     exempt = getattr(args, "ddp_may_differ", None) or ()
-    names = [name for name in MUST_AGREE + WHEN_SPLIT * data_is_split if hasattr(args, name)]
+    compared = MUST_AGREE + WHEN_SPLIT if data_is_split else MUST_AGREE
+    names = [name for name in compared if hasattr(args, name)]
     values = {name: show(getattr(args, name)) for name in names if name not in exempt}
     values["the step resumed from"] = str(resumed_step)
     # A model that stock shards by itself may differ by rank.
     for name, parameter in trainer.model.named_parameters() if strategy.manages_batches else ():
         frozen = "" if parameter.requires_grad else " frozen"
         values[f"parameter {name}"] = f"{list(parameter.shape)} {str(parameter.dtype).removeprefix('torch.')}{frozen}"
-    drawn = values_of_plain_trial(inspect.currentframe())
-    values |= {f"{_TRIAL}{name}": show(value) for name, value in drawn.items()}
     digest = hashlib.sha256(repr(values).encode()).hexdigest()
     if len(set(group.all_gather_object("the comparison of settings", digest))) == 1:
         return
 
     everyone = group.all_gather_object("the comparison of settings", values)
-    _refuse_different_trials(everyone, group)
-    everyone = [{name: value for name, value in each.items() if not name.startswith(_TRIAL)} for each in everyone]
-    if all(list(each.items()) == list(everyone[0].items()) for each in everyone):
-        return
     rows = []
     for name in dict.fromkeys(name for values in everyone for name in values):
         held = ranks_by_value((group.members[rank], each.get(name, "absent")) for rank, each in enumerate(everyone))
@@ -66,21 +58,6 @@ def compare(strategy: Strategy, job: Job, data_is_split: bool, resumed_step: int
         f"Settings that must agree differ between ranks:\n{listed}{more}\nBuild the same arguments and model on every "
         "rank. If a training argument differs on purpose, name it in ddp_may_differ."
     )
-
-
-def _refuse_different_trials(everyone: list[dict[str, str]], group: Group) -> None:
-    """With TorchDistributedTrial only rank 0 has a real trial, so there is nothing to differ from."""
-    names = dict.fromkeys(name for each in everyone for name in each if name.startswith(_TRIAL))
-    for name in names:
-        held = ranks_by_value((group.members[rank], each[name]) for rank, each in enumerate(everyone) if name in each)
-        if len(held) > 1:
-            raise ValueError(
-                f"The ranks run Optuna trials of their own, and have drawn different values for "
-                f"{name.removeprefix(_TRIAL)!r} ({'; '.join(f'{ranks}: {value}' for value, ranks in held.items())}), "
-                "but they train one model together. Call hf_ddp_ext.optimize(objective, ...) on every rank in place "
-                "of study.optimize(objective, ...), which gives all ranks the same values. If a library calls Optuna "
-                "for you, as SetFit's hyperparameter_search does, build and train its trainer in such an objective."
-            )
 
 
 def show(value: object) -> str:

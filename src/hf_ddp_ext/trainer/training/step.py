@@ -18,12 +18,13 @@ from torch import nn
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trainer import models, notes, patches
+from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.compat import graph
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.batch_iterator import BatchIterator, StepPlan
 from hf_ddp_ext.trainer.data.batches import MicroBatch
 from hf_ddp_ext.trainer.data.random_state import RandomState
+from hf_ddp_ext.trainer.session import TrainerSession
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trainer.strategies.base import Pass
 from hf_ddp_ext.trainer.strategies.buffers import Buffers
@@ -38,12 +39,15 @@ class Step:
     """Runs the batches of each step through `training_step`."""
 
     def __init__(self, strategy: Strategy, job: Job, batches: BatchIterator, merged_from: int | None) -> None:
-        self.strategy, self.job, self.trainer = strategy, job, strategy.trainer
-        self.notes, self._batches = notes.of(self.trainer), batches
+        self.strategy = strategy
+        self.job = job
+        self.trainer = strategy.trainer
+        self.session = TrainerSession.of(self.trainer)
+        self._batches = batches
         self._splitter = Splitter(strategy, job, batches.meter, "train", merged_from)
         self._may_repeat = bool(self.trainer.args.auto_find_batch_size or merged_from) and not strategy.is_sharded
         self._restore_buffers: Callable[[], None] = lambda: None
-        self.is_filler = self.cuts_by_length = False
+        self.is_empty_slot = self.cuts_by_length = False
         self.slots_left = 0
         self.empty: dict[str, torch.Tensor] = {}
 
@@ -56,18 +60,23 @@ class Step:
 
         A slot for which this rank has no batch looks empty to Trainer's token and FLOP counters. Those come first.
         """
-        self.plan, self.slots_left = plan, slots
-        names = (getattr(self.trainer.model, "main_input_name", "input_ids"), "attention_mask") * plan.has_tokens
+        self.plan = plan
+        self.slots_left = slots
+        names = (
+            [getattr(self.trainer.model, "main_input_name", "input_ids"), "attention_mask"] if plan.has_tokens else []
+        )
         self.empty = {name: torch.zeros((0, 0), dtype=torch.long) for name in names}
         return [self.empty] * (slots - len(plan.batches)) + [batch.data for batch in plan.batches]
 
     def run(self, original: StepFunction, model: nn.Module) -> torch.Tensor:
         """Run the next slot, and return its part of the logged loss. The last slot of a step is collective."""
-        plan, index = self.plan, len(self.plan.batches) - self.slots_left
+        plan = self.plan
+        index = len(self.plan.batches) - self.slots_left
         self.slots_left -= 1
-        self.is_filler = index < len(plan.batches) - plan.turns
-        is_last, nothing = index == len(plan.batches) - 1, torch.zeros((), device=self.trainer.args.device)
-        if self.is_filler:
+        self.is_empty_slot = index < len(plan.batches) - plan.passes
+        is_last = index == len(plan.batches) - 1
+        nothing = torch.zeros((), device=self.trainer.args.device)
+        if self.is_empty_slot:
             return nothing
         if index == 0 and self._may_repeat:
             del self._restore_buffers  # so that there are never two copies
@@ -96,7 +105,9 @@ class Step:
     def _attempt(
         self, original: StepFunction, model: nn.Module, index: int, is_last: bool, limit: int | None, is_repeat: bool
     ) -> torch.Tensor:
-        plan, meter, collate = self.plan, self._batches.meter, self._batches.data.reader.collate
+        plan = self.plan
+        meter = self._batches.meter
+        collate = self._batches.data.reader.collate
         if is_repeat:  # the failed pass may have left part of a gradient, so this rank's share begins again
             for parameter in self.strategy.parameters():
                 parameter.grad = None
@@ -129,10 +140,15 @@ class _MicroStep:
     """Forward and backward for one batch, or one piece of it."""
 
     def __init__(self, step: Step, batch: MicroBatch, what: Pass, probe: LossProbe | None) -> None:
-        self._step, self._batch, self._what, self._probe = step, batch, what, probe
-        self._trainer, self._plan, self._group = step.trainer, step.plan, step.job.group
+        self._step = step
+        self._batch = batch
+        self._what = what
+        self._probe = probe
+        self._trainer = step.trainer
+        self._plan = step.plan
+        self._group = step.job.group
         self._thread = threading.get_ident()
-        self._stock_turns: int | None = None
+        self._stock_passes: int | None = None
         self._reached_stock = self._in_backward = False
 
     @property
@@ -140,26 +156,27 @@ class _MicroStep:
         """The batch's part of the global batch, times the number of ranks, by which DDP and Trainer's log divide."""
         if not self._what.has_weight:
             return 0.0
-        by_row = self._step.notes.loss_is_by_row or not self._plan.labels
+        by_row = self._step.session.loss_is_by_row or not self._plan.labels
         return self._batch.weight(by_row) * self._group.size / (self._plan.rows if by_row else self._plan.labels)
 
     def run(self, original: StepFunction, model: nn.Module) -> torch.Tensor:
-        trainer, step, turns = self._trainer, self._step, self._plan.turns
+        trainer = self._trainer
+        step = self._step
+        passes = self._plan.passes
         self._collectives = self._group.collectives_started()
         with step.strategy.micro_batch(self._what), Patcher() as patcher:
             patcher.set(trainer.args, "average_tokens_across_devices", False)
-            patcher.set(step.notes, "stock_step", self._stock_step)
-            # Every backward pass goes through this function, be it Trainer's or a subclass's.
-            patcher.wrap(torch.autograd, "backward", self._backward)
-            trainer.current_gradient_accumulation_steps = turns
+            patcher.set(step.session, "stock_step", self._stock_step)
+            patcher.apply(torch.autograd, self.backward)
+            trainer.current_gradient_accumulation_steps = passes
             inputs = step.on_device(self._batch)
             patcher.enter_context(self._probe or nullcontext())
-            self._count = self._num_items(turns)
+            self._count = self._num_items(passes)
             loss = original(model, inputs, self._count)
         step.job.check()  # after an abort, NCCL leaves rubbish in the gradients
         if not self._reached_stock:
-            loss = loss * (self._share * turns)
-        if step.job.rank == 0 and turns * self._group.size > 1:
+            loss = loss * (self._share * passes)
+        if step.job.rank == 0 and passes * self._group.size > 1:
             self._note_limits()
         return loss.detach().float().to(trainer.args.device)
 
@@ -170,10 +187,13 @@ class _MicroStep:
 
         A subclass may pass another count than it was given. That one is taken to be right for one process.
         """
-        trainer, counted = self._trainer, self._batch.num_items is not None
+        trainer = self._trainer
+        counted = self._batch.num_items is not None
         is_ours = num_items_in_batch is self._count
-        turns = 1 if is_ours and not internals.loss_is_already_scaled(trainer, counted) else self._plan.turns
-        self._reached_stock, self._stock_turns, trainer.current_gradient_accumulation_steps = True, turns, turns
+        passes = 1 if is_ours and not internals.loss_is_already_scaled(trainer, counted) else self._plan.passes
+        self._reached_stock = True
+        self._stock_passes = passes
+        trainer.current_gradient_accumulation_steps = passes
         try:
             with Patcher() as patcher:
                 if (
@@ -181,13 +201,14 @@ class _MicroStep:
                     and internals.loss_must_scale_itself(trainer, counted)
                     and not models.has_stock_loss(trainer)
                 ):
-                    patches.apply(patches.Scope.OWN_LOSS, self, self._step.strategy, patcher)
-                loss = stock(model, inputs, self._num_items(turns) if is_ours else num_items_in_batch)
+                    patcher.apply(trainer, self.compute_loss)
+                loss = stock(model, inputs, self._num_items(passes) if is_ours else num_items_in_batch)
         finally:
-            self._stock_turns, trainer.current_gradient_accumulation_steps = None, self._plan.turns
+            self._stock_passes = None
+            trainer.current_gradient_accumulation_steps = self._plan.passes
         if is_ours:
-            self._note_difference(loss, turns)
-        return loss * (self._share * turns)
+            self._note_difference(loss, passes)
+        return loss * (self._share * passes)
 
     def compute_loss(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         """Trainer will not divide this loss by the accumulation steps, so it may do so itself."""
@@ -195,14 +216,15 @@ class _MicroStep:
             patcher.set(self._trainer.args, "gradient_accumulation_steps", 1)
             return original(*args, **kwargs)
 
-    def _backward(
+    def backward(
         self,
         original: Callable[..., None],
         tensors: torch.Tensor | Sequence[torch.Tensor],
         *args: object,
         **kwargs: object,
     ) -> None:
-        roots, step = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors), self._step
+        roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+        step = self._step
         is_inner = self._in_backward or threading.get_ident() != self._thread  # as in reentrant checkpointing
         if is_inner or _leaves_out_parameters(kwargs.get("inputs")) or graph.ends_at_activations(roots):
             original(tensors, *args, **kwargs)
@@ -212,25 +234,25 @@ class _MicroStep:
             self._probe = None
         if not step.strategy.has_sent_gradients:
             started = self._group.collectives_started() != self._collectives
-            step.notes.runs_collectives = started or bool(step.notes.runs_collectives)
+            step.session.runs_collectives = started or bool(step.session.runs_collectives)
         # A subclass's own passes are taken to be right for one process and equal batches.
-        scale = self._share * (self._stock_turns or self._plan.turns)
+        scale = self._share * (self._stock_passes or self._plan.passes)
         if scale != 1:
             with torch.enable_grad():
                 roots = [root * scale for root in roots]
         self._in_backward = True
         try:
-            step.strategy.backward(lambda: original(roots, *args, **kwargs), roots, self._stock_turns is not None)
+            step.strategy.backward(lambda: original(roots, *args, **kwargs), roots, self._stock_passes is not None)
         finally:
             self._in_backward = False
 
-    def _num_items(self, turns: int) -> torch.Tensor | None:
+    def _num_items(self, passes: int) -> torch.Tensor | None:
         """In float64, dividing by the batch's count and multiplying by its share rounds as one division would."""
         if self._batch.num_items is None:
             return None
         device = self._trainer.args.device
         dtype = torch.float64 if device.type in ("cpu", "cuda") else torch.float32
-        return torch.full((), max(self._batch.num_items, 1) * turns, dtype=dtype, device=device)
+        return torch.full((), max(self._batch.num_items, 1) * passes, dtype=dtype, device=device)
 
     def _note_limits(self) -> None:
         name = type(self._trainer).__name__
@@ -247,9 +269,9 @@ class _MicroStep:
                 logging.INFO,
             )
 
-    def _note_difference(self, loss: torch.Tensor, turns: int) -> None:
-        is_alone = self._plan.turns * self._group.size == 1
-        if self._step.job.rank or is_alone or turns > 1 or loss.dtype == torch.float64:  # float64: it used the count
+    def _note_difference(self, loss: torch.Tensor, passes: int) -> None:
+        is_alone = self._plan.passes * self._group.size == 1
+        if self._step.job.rank or is_alone or passes > 1 or loss.dtype == torch.float64:  # float64: it used the count
             return
         if self._batch.num_items is not None:
             say_once(
@@ -257,7 +279,7 @@ class _MicroStep:
                 "the loss and gradients by the ranks and accumulation steps. Here the loss scale is that of one mean "
                 "over the global batch."
             )
-        elif abs(self._share * self._plan.turns - 1) > 1e-9 and not self._step.notes.train_rows:
+        elif abs(self._share * self._plan.passes - 1) > 1e-9 and not self._step.session.most_rows.get("train"):
             say_once(
                 "Batches differ in their number of rows or tokens, and are weighted by it. Stock Trainer would give "
                 "each the same weight.",

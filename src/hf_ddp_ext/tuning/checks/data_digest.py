@@ -95,7 +95,9 @@ def _of_rows(data: Loader, columns: Collection[str] | None) -> Digests:
 
 def _read(data: Loader, count: int, columns: Collection[str] | None, seconds: float) -> list[dict[str, int]]:
     """Hash each field of up to `count` rows, in an order that spreads a sample over the whole data set."""
-    deadline, size, rows = time.monotonic() + seconds, len(data), list[dict[str, int]]()
+    deadline = time.monotonic() + seconds
+    size = len(data)
+    rows = list[dict[str, int]]()
     while len(rows) < count and time.monotonic() < deadline:
         row = data[len(rows) * _STRIDE % size]
         if isinstance(row, Mapping):
@@ -158,7 +160,8 @@ def _of_table(table: Arrow, indices: NDArray[np.int64], columns: Collection[str]
 
 def _of_columns(table: Arrow, indices: NDArray[np.int64]) -> str:
     """`indices` are sorted. Arrow's `take` would first join the whole table in memory, so it is given blocks."""
-    hashes, start = [], 0
+    hashes = []
+    start = 0
     for block in table.to_batches(max(1, _ARROW_BLOCK_BYTES * table.num_rows // max(1, table.nbytes))):
         low, high = np.searchsorted(indices, [start, start + block.num_rows])
         if high > low:

@@ -6,9 +6,8 @@ loggers read them all. No variable of a frame is read.
 """
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import FrameType
-from typing import Any
 
 from transformers import TrainingArguments
 
@@ -30,18 +29,18 @@ class FieldReads:
         """Those that code outside torch, transformers and accelerate has read."""
         self.in_bulk = False
         """Such code has read all fields at once, as through `vars(args)`."""
-        if not names:
-            return
-        cls: Any = type(args)
-        original = cls.__getattribute__
+        self._args = args
+        self._names = names
+        if names:
+            patcher.apply(type(args), self._get)
 
-        def noting(owner: object, name: str) -> object:
-            if owner is args and (name == "__dict__" or (name in names and name not in self.by_users)):
-                self._note(name, inspect.currentframe().f_back)  # type: ignore[union-attr]
-            return original(owner, name)
-
-        patcher.callback(_restore, cls, vars(cls).get("__getattribute__"))
-        cls.__getattribute__ = noting
+    def _get(self, original: Callable[[object, str], object], owner: object, name: str) -> object:
+        if owner is self._args and (name == "__dict__" or (name in self._names and name not in self.by_users)):
+            frame = inspect.currentframe()
+            while frame and _module(frame) in (__name__, Patcher.__module__):
+                frame = frame.f_back
+            self._note(name, frame)
+        return original(owner, name)
 
     def _note(self, name: str, frame: FrameType | None) -> None:
         is_direct = name != "__dict__"
@@ -56,13 +55,6 @@ class FieldReads:
             self.by_users |= {name} if is_users else set()
         else:
             self.in_bulk |= is_users
-
-
-def _restore(cls: type, method: object) -> None:
-    if method is None:
-        delattr(cls, "__getattribute__")
-    else:
-        cls.__getattribute__ = method  # type: ignore[assignment, method-assign]
 
 
 def _module(frame: FrameType) -> str:

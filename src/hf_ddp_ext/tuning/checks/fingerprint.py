@@ -14,13 +14,16 @@ from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.train_data import is_presharded
 from hf_ddp_ext.tuning.checks import data_digest
 
-TRAINING, VALIDATION, MODEL = "the training data", "the validation data", "the model"
+TRAINING = "the training data"
+VALIDATION = "the validation data"
+MODEL = "the model"
 _SIGNS_OF_A_TENSOR = 1 << 16
 
 
 def of_trainer(trainer: Trainer, group: Group) -> dict[str, Digests]:
     """Collective. Only rank 0 gets the result."""
-    training, is_sharded = {}, is_presharded(trainer)
+    training = {}
+    is_sharded = is_presharded(trainer)
     if group.rank == 0 or is_sharded:
         training = of_data(trainer, trainer.train_dataset)
     shards = group.all_gather_object("the fingerprint of the data", training if is_sharded else {})

@@ -1,19 +1,16 @@
-"""What the trainers of an objective show about the search: their inputs, their rates and their metrics."""
+"""What a trial's trainers show about the search: their inputs and their metrics."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 from transformers import Trainer, TrainerState, TrainingArguments
 
-from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.coordinator.changes import Inputs
 from hf_ddp_ext.search.goals import Metric
-from hf_ddp_ext.search.worker.active_trial import ActiveTrial, PrunedTogether
+from hf_ddp_ext.search.worker.active_trial import ActiveTrial
 from hf_ddp_ext.trainer.compat.loaders import Loader
 from hf_ddp_ext.trainer.data.train_data import is_presharded
 from hf_ddp_ext.tuning import scores
 from hf_ddp_ext.tuning.checks import fingerprint
-from hf_ddp_ext.tuning.checks.unused_fields import RateWatch
 
 # A value that goes into one of these arguments is taken not to choose the data or the model as well.
 _ONLY_FOR_TRAINING = (
@@ -24,19 +21,23 @@ _ONLY_FOR_TRAINING = (
 
 
 class TrialChecks:
-    """Follows one trial of `optimize`. It keeps no trainer alive."""
+    """Follows one trial. It keeps no trainer alive."""
 
     def __init__(self, active: ActiveTrial) -> None:
         self._active = active
+        self._has_met_one = False
         self._inputs: Inputs | None = None
-        self._rates: RateWatch | None = None
         self._logs: dict[int, tuple[TrainerState, TrainingArguments, list[Mapping[str, object]]]] = {}
         active.evaluations = self._evaluations
 
     def meet(self, trainer: Trainer) -> None:
-        """Collective. Call it for the first trainer only, since what later ones get may follow from its training."""
-        active, group = self._active, self._active.job.group
-        is_shard = group.size < active.job.size and is_presharded(trainer)
+        """Collective. Only the first trainer counts, since what later ones get may follow from its training."""
+        if self._has_met_one:
+            return
+        self._has_met_one = True
+        active = self._active
+        group = self._active.job.group
+        is_shard = active.stands_in_for > 1 and is_presharded(trainer)
         if not (active.order.wants_inputs and (active.options.may_be_continued or is_shard)):
             return
         parts = fingerprint.of_trainer(trainer, group)
@@ -53,24 +54,6 @@ class TrialChecks:
         if self._inputs and data is not None and not self._inputs.parts[fingerprint.VALIDATION]:
             self._inputs.parts[fingerprint.VALIDATION] = fingerprint.of_data(trainer, data)
             self._active.trial.tell(self._inputs)
-
-    @contextmanager
-    def training(self, trainer: Trainer) -> Iterator[None]:
-        """Surround train()."""
-        with Patcher() as patcher:
-            watch = RateWatch(trainer, self._active, patcher)
-            patcher.set(self, "_rates", watch)
-            try:
-                yield
-            except PrunedTogether:
-                watch.conclude()
-                raise
-            watch.conclude()
-        self.note_metrics(trainer)
-
-    def training_begins(self) -> None:
-        if self._rates:
-            self._rates.begin()
 
     def note_metrics(self, trainer: Trainer, unlogged: Mapping[str, object] | None = None) -> None:
         """The state is kept, since a subclass's `evaluate` may log after Trainer's own has returned."""

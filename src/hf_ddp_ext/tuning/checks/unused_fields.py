@@ -60,8 +60,12 @@ class FieldWatch:
         patcher: Patcher,
     ) -> None:
         """`is_passed_on` says that `hp_space` may also have put its values where we cannot follow them."""
-        self._trainer, self._active, self._drawn, self._before = trainer, active, drawn, before
-        self._is_passed_on, self._known = is_passed_on, argument_names(trainer.args)
+        self._trainer = trainer
+        self._active = active
+        self._drawn = drawn
+        self._before = before
+        self._is_passed_on = is_passed_on
+        self._known = argument_names(trainer.args)
         # __post_init__ may have passed a value on to another field.
         self._has_derived = any(
             name not in drawn and isinstance(value, int | float | str) and value != before.get(name)
@@ -96,7 +100,8 @@ class FieldWatch:
         return name in self._reads.by_anyone and _overruled_by(name, self._trainer.args) is None
 
     def _judge(self, name: str, in_bulk: bool) -> None:
-        trainer, args = self._trainer, self._trainer.args
+        trainer = self._trainer
+        args = self._trainer.args
         if name not in self._known:
             raise self._no_such_argument(name)
         params = self._active.trial.drawn()
@@ -142,7 +147,8 @@ class FieldWatch:
 
     def _was_applied(self, name: str) -> bool:
         """Tell whether the user's own code has put the value where the constructor had put the original one."""
-        trainer, value = self._trainer, self._drawn[name]
+        trainer = self._trainer
+        value = self._drawn[name]
         holders = (trainer, trainer.model, getattr(trainer.model, "config", None), trainer.data_collator)
         is_new = name not in self._before or value != self._before[name]
         return is_new and any(getattr(holder, name, self) is value for holder in holders)
@@ -162,12 +168,15 @@ class RateWatch:
     """
 
     def __init__(self, trainer: Trainer, active: ActiveTrial, patcher: Patcher) -> None:
-        self._trainer, self._active, self._patcher = trainer, active, patcher
+        self._trainer = trainer
+        self._active = active
+        self._patcher = patcher
         self._found: OwnRates | None = None
 
     def begin(self) -> None:
         """Call it when the optimizer and its schedule exist."""
-        trainer, drawn = self._trainer, self._trainer.args.learning_rate
+        trainer = self._trainer
+        drawn = self._trainer.args.learning_rate
         rates = internals.rates_under_stock_schedule(trainer) if self._active.is_leader else []
         if not rates or drawn in rates:
             return

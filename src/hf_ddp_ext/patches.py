@@ -1,0 +1,121 @@
+"""The table of every function of another library that this package replaces, in the order in which a run meets them.
+
+A row names our function as `module.function`, what it replaces, for how long, and why. `Patcher.apply` refuses a
+function that has no row. Our function gets the original one first, and then the call's arguments.
+"""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Lifetime(Enum):
+    """How long a patch stays."""
+
+    PROCESS = "from when the package is first used until the process ends"
+    TRAINER = "on one trainer, from one of its calls to the next"
+    TRIAL = "one trial, or a whole search"
+    CALL = "one call of a trainer, or a part of it"
+
+
+class Patch(NamedTuple):
+    """One replaced function."""
+
+    function: str
+    target: str
+    """The kind of object that is given to `Patcher.apply`, and then the path from there."""
+    reason: str
+
+
+# fmt: off
+PATCHES: dict[Lifetime, list[Patch]] = {
+    Lifetime.PROCESS: [
+        # These call straight through for a trainer that has no callback of ours and is in no trial.
+        Patch("callback._search", "Trainer.hyperparameter_search", "Stock's search hangs when a trial is pruned."),
+        Patch("callback._train", "Trainer.train", "A callback can neither see its trainer nor catch an exception."),
+        Patch("calls.training_step", "Trainer.training_step", "Tells Trainer's backward pass from a subclass's."),
+        Patch("calls.evaluate", "Trainer.evaluate", "A call on some ranks only must be named."),
+        Patch("calls.predict", "Trainer.predict", "A call on some ranks only must be named."),
+        Patch("calls.evaluation_loop", "Trainer.evaluation_loop", "Stock repeats rows, and averages them in."),
+        Patch("calls.save_model", "Trainer.save_model", "A sharded model saved on some ranks only must be named."),
+        # These apply to every trainer.
+        Patch("hub_push.push", "Trainer.push_to_hub", "Stock would upload reports, studies and paused states."),
+        Patch("hub_push.push", "Trainer._push_from_checkpoint", "The same, during training."),
+        Patch("optimization._install_first", "Trainer.__init__", "Any trainer in an objective is part of its trial."),
+        Patch("state.wait_on_own_device", "PartialState.wait_for_everyone", "It takes the local rank for the device."),
+        # `hf-ddp run` and `hf-ddp sweep`.
+        Patch("hooks._take_our_fields", "TrainingArguments.__init__", "The script's arguments gain the mixin's."),
+        Patch("hooks._post_init", "TrainingArguments.__post_init__", "They must join the other ranks first."),
+        Patch("hooks._add_our_callback", "Trainer.__init__", "Every trainer of the script gets DDPCallback."),
+        Patch("hooks._add_callback", "Trainer.add_callback", "The script's own DDPCallback replaces ours."),
+    ],
+    Lifetime.TRAINER: [
+        Patch("winner.HeldWinner.use", f"trainer.{name}", "The winner is used with its own values, or is missing.")
+        for name in ("evaluate", "predict", "save_model", "push_to_hub", "create_model_card")
+    ],
+    Lifetime.TRIAL: [
+        Patch("compat._init_unless_started", "dist.init_process_group", "An objective may begin as a script does."),
+        Patch("compat._destroy_unless_default", "dist.destroy_process_group", "The next trial needs the group."),
+        Patch("compat._stop_search", "study.stop", "Optuna's works only inside study.optimize."),
+        Patch("compat._state_without_patches", "study.__getstate__", "Optuna's callbacks often pickle the study."),
+        Patch("progress.Progress._show_warning", "warnings.showwarning", "A warning must not garble the bar."),
+        Patch("progress.Progress._above_the_bar", "handler.emit", "Nor must a log line."),
+        Patch("trial_arguments.TrialValues.build_model", "trainer.call_model_init", "It must get the trial's values."),
+        Patch("objective.Objective.set_up", "trainer._hp_search_setup", "Stock would truncate the values."),
+        Patch("objective.Objective.report", "trainer._report_to_hp_search", "All ranks must prune together."),
+        Patch("objective.Objective.keep_best", "trainer._determine_best_metric", "The best evaluation may count."),
+        Patch("objective.Objective.on_event", "trainer.callback_handler.call_event", "Names the run, and scores it."),
+        Patch("base._skip_freeing", "accelerator.free_memory", "Its garbage collection can outlast a trial."),
+        Patch("field_reads.FieldReads._get", "TrainingArguments.__getattribute__", "Shows a value that nobody reads."),
+    ],
+    Lifetime.CALL: [
+        # train()
+        Patch("worker._report_after_save", "trainer.callback_handler.call_event", "Ray must hear of checkpoints."),
+        Patch("call.TrainCall.load_weights", "trainer._load_from_checkpoint", "Stock loses some trained weights."),
+        Patch("weights._RenamingLoader.load", "model.load_state_dict", "Weights may be saved under other names."),
+        Patch("call.TrainCall.loop", "trainer._inner_training_loop", "All ranks must restart together."),
+        Patch("state._save_nothing", "jit_manager._enable_checkpoint", "Its timer would save on one rank alone."),
+        Patch("loop.TrainingLoop.on_event", "trainer.callback_handler.call_event", "Follows epochs and stops."),
+        Patch("loop.TrainingLoop.build_loader", "trainer.get_train_dataloader", "Ranks may have uneven data."),
+        Patch("loop._prepare_without_ddp", "trainer.accelerator.prepare_model", "One rank needs no DDP wrapper."),
+        Patch("loaders.prepare", "trainer.accelerator.prepare_data_loader", "accelerate hides the whole stream."),
+        Patch("merging.Merging.sampler", "trainer._get_train_sampler", "Length groups must not follow the ranks."),
+        Patch("loop.TrainingLoop.plan", "trainer.set_initial_training_values", "Epochs end when no rank has data."),
+        Patch("resuming.Resumption.load_rng_state", "trainer._load_rng_state", "The loader must be in place first."),
+        Patch("ddp.Reducer._register_hook", "wrapper.register_comm_hook", "A reducer accepts only one hook."),
+        Patch("ddp.Reducer._register_builtin", "wrapper._register_builtin_comm_hook", "The same, for torch's own."),
+        # A step.
+        Patch("loop.TrainingLoop.next_batches", "trainer.get_batch_samples", "Ranks must know each other's counts."),
+        Patch("loop.TrainingLoop.training_step", "trainer.training_step", "Weights each batch by its share."),
+        Patch("step._MicroStep.compute_loss", "trainer.compute_loss", "It may divide by the accumulation itself."),
+        Patch("step._MicroStep.backward", "autograd.backward", "Every backward pass goes through it, a user's too."),
+        Patch("loop.TrainingLoop.count_flops", "trainer.floating_point_ops", "A subclass must see no empty slot."),
+        Patch("decisions.Decisions.after_step", "trainer._maybe_log_save_evaluate", "Ranks must decide alike."),
+        Patch("decisions.Decisions.log", "trainer.log", "A callback may ask for more in on_log."),
+        Patch("decisions.Decisions.evaluate", "trainer._evaluate", "SIGTERM may cut it short."),
+        Patch("decisions.Decisions.share_metrics", "trainer.evaluate", "A subclass's metrics may differ by rank."),
+        # An evaluation.
+        Patch("metrics.SharedMetrics.evaluation_loop", "trainer.evaluation_loop", "Finds a subclass's metrics too."),
+        Patch("metrics.SharedMetrics.publish", "trainer.log", "Callbacks must see rank 0's metrics and timings."),
+        Patch("metrics.SharedMetrics.publish", "trainer.callback_handler.on_predict", "The same, for predict()."),
+        Patch("metrics.SharedMetrics.on_log", "trainer.callback_handler.on_log", "Corrects a subclass's own means."),
+        Patch("loop.Evaluation.predict", "trainer.prediction_step", "Keeps the outputs, and counts each row once."),
+        Patch("loop.Evaluation.count", "trainer._get_num_items_in_batch", "The loss must be the batch's own mean."),
+        Patch("eval_probes.GatherProbe.gather", "accelerator.gather_for_metrics", "Shows whether code keeps rows."),
+        Patch("scores._tell_no_callback", "trainer.callback_handler.call_event", "Our own evaluations are silent."),
+        # A checkpoint, and the end.
+        Patch("loop._save_each_best", "trainer._determine_best_metric", "Stock may load other weights than the best."),
+        Patch("resuming.Resumption.save_checkpoint", "trainer._save_checkpoint", "It must be whole or absent."),
+        Patch("state._use_folder", "trainer._get_output_dir", "A paused trial saves in a hidden folder."),
+        Patch("writer.CheckpointWriter.write_and_wait", "trainer.save_model", "Writes into the hidden folder."),
+        Patch("writer.CheckpointWriter.write_weights", "trainer._save", "Stock cannot save a module's tied weights."),
+        Patch("writer.CheckpointWriter.write", "trainer._save_optimizer_and_scheduler", "Into the hidden folder."),
+        Patch("writer.CheckpointWriter.write", "trainer._save_scaler", "Into the hidden folder."),
+        Patch("writer.CheckpointWriter.write_and_wait", "trainer._save_rng_state", "Into the hidden folder."),
+        Patch("writer.CheckpointWriter.commit", "trainer.state.save_to_json", "Gives the folder its real name."),
+        Patch("loop.TrainingLoop.load_best_model", "trainer._load_best_model", "Ranks may not share a disk."),
+        Patch("hub_push._upload_folder", "hub.upload_folder", "Adds our files to those that are ignored."),
+        Patch("loaders._join_by", "worker.join", "Stuck loader workers share one time limit."),
+        Patch("loaders._kill", "worker.terminate", "They outlive SIGTERM."),
+    ],
+}
+# fmt: on

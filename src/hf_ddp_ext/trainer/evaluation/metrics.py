@@ -1,0 +1,62 @@
+"""Giving all ranks the same metrics, before any callback or log sees them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer_utils import EvalLoopOutput
+
+from hf_ddp_ext.distributed.group import Group
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.trainer.evaluation import eval_tallies
+from hf_ddp_ext.trainer.session import TrainerSession
+
+Metrics = dict[str, float]
+
+
+def share_metrics(group: Group, metrics: Metrics | None) -> None:
+    """Collective: put rank 0's metrics in place of each rank's own, which may hold its timings or random numbers."""
+    shared = group.broadcast_object("the metrics", metrics)
+    if shared is not metrics and isinstance(metrics, dict):
+        metrics.clear()
+        metrics.update(shared or {})
+
+
+class SharedMetrics:
+    """Trainer adds its timings to the loop's metrics, and then hands them to `log` or `on_predict`."""
+
+    def __init__(self, trainer: Trainer, group: Group) -> None:
+        self._trainer = trainer
+        self._group = group
+        self._unshared: Metrics | None = None
+
+    def evaluation_loop(self, original: Callable[..., EvalLoopOutput], *args: object, **kw: object) -> EvalLoopOutput:
+        output = original(*args, **kw)
+        self._unshared = output.metrics
+        return output
+
+    def publish(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        metrics = self._unshared
+        if metrics is None or not any(value is metrics for value in (*args, *kwargs.values())):
+            return original(*args, **kwargs)
+        self._unshared = None
+        share_metrics(self._group, metrics)
+        self._given = set(metrics)
+        with Patcher() as patcher:
+            patcher.apply(self._trainer, self.on_log)
+            result = original(*args, **kwargs)
+        metrics.update(self._corrections(metrics))  # the subclass may have passed on a copy
+        return result
+
+    def on_log(
+        self, original: Callable[..., object], args: object, state: Any, control: object, logs: Metrics
+    ) -> object:
+        """By now a subclass's `log` has added its own metrics, and Trainer's has put them in the history."""
+        if corrected := self._corrections(logs):
+            logs.update(corrected)
+            state.log_history[-1].update(corrected)
+        return original(args, state, control, logs)
+
+    def _corrections(self, logs: Metrics) -> Metrics:
+        added = {key: logs[key] for key in logs.keys() - self._given}
+        return eval_tallies.corrections(added, TrainerSession.of(self._trainer).batch_means)

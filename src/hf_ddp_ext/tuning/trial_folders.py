@@ -1,0 +1,103 @@
+"""Where the trainers of a trial save."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import optuna
+from transformers import TrainingArguments
+
+from hf_ddp_ext.search.worker.active_trial import ActiveTrial
+
+
+@dataclass
+class TrainerFolders:
+    """Gives out `run-N/trainer-K`, numbered in the order in which the objective first uses its trainers."""
+
+    active: ActiveTrial
+    roots: dict[str, str] = field(default_factory=dict)
+    """For each folder given out, the `output_dir` that the user had set."""
+    trained: set[str] = field(default_factory=set)
+    """The folders in which a trainer has trained."""
+    reserved: str | None = None
+    """A folder that was given out before there was a trainer, for a script that writes there too."""
+
+    def next(self, root: str) -> str:
+        """Collective."""
+        run = self.active.folder(root, f"run-{self.active.trial.number}", records_root=True)
+        folder = os.path.join(root, run, f"trainer-{len(self.roots)}")
+        self.roots[folder] = root
+        return folder
+
+
+class NumberedFolder:
+    """A trainer's folder under `optimize`. It stands in `args.output_dir` until the trial ends."""
+
+    def __init__(self, folders: TrainerFolders) -> None:
+        self._folders = folders
+        self._path: str | None = None
+
+    def root(self, args: TrainingArguments) -> str:
+        """Return the `output_dir` that the user set."""
+        return str(self._folders.roots.get(args.output_dir, args.output_dir))
+
+    def claim(self, args: TrainingArguments) -> None:
+        """Collective, at each call of the trainer."""
+        folders = self._folders
+        if self._path is None:
+            if folders.reserved and Path(folders.reserved).parent in Path(args.output_dir).absolute().parents:
+                folders.roots[args.output_dir] = folders.roots[folders.reserved]
+                self._move_to(args.output_dir, args)
+            else:
+                self._move_to(folders.next(self.root(args)), args)
+        self.point_at(args)
+
+    def _move_to(self, path: str, args: TrainingArguments) -> None:
+        self._path = path
+        # The arguments may outlive the trial.
+        self._folders.active.cleanup.callback(setattr, args, "output_dir", self._folders.roots[path])
+        self.point_at(args)
+
+    def point_at(self, args: TrainingArguments) -> None:
+        """Several trainers may share one object of arguments."""
+        args.output_dir = self._path or args.output_dir
+
+    def for_training(self, args: TrainingArguments, resumes: bool) -> list[str]:
+        """Collective: return where an earlier try has saved. A second train() gets a new folder, unless it resumes."""
+        if self._path in self._folders.trained and not resumes:
+            self._move_to(self._folders.next(self.root(args)), args)
+        self._folders.trained.add(args.output_dir)
+        return [args.output_dir]
+
+
+class NamedFolder:
+    """The folder of `hyperparameter_search`'s trainer. As in stock, Trainer adds its name to `args.output_dir`."""
+
+    def __init__(self, active: ActiveTrial, root: str, hp_name: Callable[[optuna.trial.BaseTrial], str] | None) -> None:
+        self._active = active
+        self._root = root
+        self._hp_name = hp_name
+        self._name: str | None = None
+
+    def name(self, unused_trial: object = None) -> str:
+        """Collective the first time, which must be after `model_init` has drawn its values."""
+        if self._name is None:
+            trial = self._active.trial
+            read = set(trial.names_read)
+            wanted = self._hp_name(trial) if self._hp_name else f"run-{trial.number}"
+            trial.names_read.intersection_update(read)  # a value has no effect by being in a name
+            self._name = self._active.folder(self._root, wanted)
+        return self._name
+
+    def root(self, args: TrainingArguments) -> str:
+        return self._root
+
+    def claim(self, args: TrainingArguments) -> None:
+        pass
+
+    def point_at(self, args: TrainingArguments) -> None:
+        pass
+
+    def for_training(self, args: TrainingArguments, resumes: bool) -> list[str]:
+        return self._active.earlier_folders(self._root)
