@@ -1,5 +1,6 @@
 """Running real commands, each with a deadline."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from harness import Hung, kill_tree
 PROJECT = Path(__file__).resolve().parent.parent
 SCRIPT = str(PROJECT / "tests" / "script.py")
 HF_DDP = [sys.executable, "-m", "hf_ddp_ext"]
+UNEDITED = str(PROJECT / "tests" / "unedited.py")
+TRAINING = ["--max_steps=8", "--optim=sgd", "--report_to=none", "--disable_tqdm", "True", "--use_cpu"]
 
 
 class Command:
@@ -52,6 +55,10 @@ def succeed(words, cwd, env=None, deadline=180):
     code = command.wait(deadline)
     assert code == 0, f"exit code {code}:\n{command.output[-8000:]}"
     return command.output
+
+
+def result_in(folder):
+    return json.loads(Path(folder, "result.json").read_text())
 
 
 def results_in(folder):

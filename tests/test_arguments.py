@@ -40,6 +40,7 @@ def test_backend_choice(hardware, expected):
             choose(hardware, "nccl")
 
 
+@pytest.mark.slow
 def test_ranks_train_together_without_use_cpu_and_after_evaluate(ranks):
     def body(rank):
         trained = trainer(toys.Regressor(seed=rank), use_cpu=False, bf16=True)
@@ -150,6 +151,7 @@ def test_settings_that_differ_are_refused_with_a_table(ranks):
         assert "parameter first.weight ranks 0-1 [6, 3] float32 rank 2 [7, 3]" in message and "out-" not in message
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_where_the_package_is_absent(ranks):
     ranks.run(
         lambda rank: trainer(
@@ -169,6 +171,7 @@ assert trainer.train("out/checkpoint-3").global_step == 5
     subprocess.run([sys.executable, "-c", script], cwd=ranks.folder, check=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing_and_starts_nothing():
     script = """
 import psutil, sys, threading

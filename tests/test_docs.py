@@ -22,6 +22,7 @@ def run_block(code):
 
 
 # The Ray lab runs the block on Ray's page.
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "code", [pytest.param(code, id=page.stem) for page in PAGES if page.stem != "ray" for code in blocks(page)]
 )

@@ -8,6 +8,7 @@ import optuna
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import (
@@ -244,8 +245,6 @@ def fail(error):
 
 def padding_collator():
     """One of transformers' own, which is known to treat each row by itself."""
-    from tokenizers import Tokenizer, models
-
     words = Tokenizer(models.WordLevel({"[PAD]": 0, "[UNK]": 1}, "[UNK]"))
     return transformers.DataCollatorWithPadding(
         transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
@@ -254,3 +253,14 @@ def padding_collator():
 
 def journal(path):
     return optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(path)))
+
+
+def save_tiny(model, folder):
+    words = ["[PAD]", "[END]", "[UNK]", *"the to a in is on will at and for it up my off lights door play".split()]  # noqa: SIM905
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("$A [END]", special_tokens=[("[END]", 1)])
+    special = {"pad_token": "[PAD]", "eos_token": "[END]", "model_input_names": ["input_ids", "attention_mask"]}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return str(folder)

@@ -17,8 +17,8 @@ jobs:
           - { os: ubuntu-latest, python: "3.13" }
           - { os: ubuntu-latest, python: "3.10", pins: "transformers==4.57.* optuna==4.*" }
           # Without a fork server each rank pays for the imports, so these run the tests that depend on the platform.
-          - { os: windows-latest, python: "3.12", tests: "tests/test_cli.py tests/test_contract.py tests/test_examples.py" }
-          - { os: macos-latest, python: "3.12", tests: "tests/test_cli.py tests/test_contract.py tests/test_examples.py" }
+          - { os: windows-latest, python: "3.12", tests: "tests/cli/test_cli.py tests/trainer/test_contract.py tests/examples/test_examples.py" }
+          - { os: macos-latest, python: "3.12", tests: "tests/cli/test_cli.py tests/trainer/test_contract.py tests/examples/test_examples.py" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     defaults:

@@ -10,12 +10,10 @@ import torch
 
 import lab
 import toys
-from commands import PROJECT, SCRIPT, results_in, succeed
+from commands import PROJECT, SCRIPT, TRAINING, UNEDITED, result_in, results_in, succeed
 from harness import free_port
 from hf_ddp_ext import DDPArgumentsMixin, DDPCallback
-from test_examples import save_tiny
-from test_run import TRAINING, UNEDITED, result_in
-from toys import close_to, weights
+from toys import close_to, save_tiny, weights
 
 WORDS = ["the", "door", "is", "on", "my", "lights", "will", "play"]
 SETTINGS = toys.DEFAULTS | toys.EVALUATING | {"use_cpu": True, "bf16": False, "max_steps": 4}

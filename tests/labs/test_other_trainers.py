@@ -8,8 +8,7 @@ import lab
 import toys
 from hf_ddp_ext import DDPArgumentsMixin, DDPCallback, optimize
 from test_ecosystem import text
-from test_examples import save_tiny
-from toys import SGD, close_to, weights
+from toys import SGD, close_to, save_tiny, weights
 
 SETTINGS = toys.DEFAULTS | SGD | {"use_cpu": True, "bf16": False, "max_steps": 3, "per_device_train_batch_size": 2}
 

@@ -9,7 +9,7 @@ import pytest
 import lab
 import toys
 from commands import PROJECT, succeed
-from test_examples import save_tiny
+from toys import save_tiny
 
 
 def in_isolation(words, folder):

@@ -10,7 +10,7 @@ import lab
 import toys
 from commands import PROJECT, Command
 from run_summarization import launch_sagemaker
-from test_examples import save_tiny
+from toys import save_tiny
 
 # One host needs no SSH server. The PyTorch image's own entry point is what asks for torchrun; this stands in for it.
 TOOLKIT = """

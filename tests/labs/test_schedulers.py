@@ -7,8 +7,7 @@ import sys
 import pytest
 
 import lab
-from commands import HF_DDP, SCRIPT, results_in, succeed
-from test_run import TRAINING, UNEDITED, result_in
+from commands import HF_DDP, SCRIPT, TRAINING, UNEDITED, result_in, results_in, succeed
 
 MPI_AS_ROOT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -15,8 +15,8 @@ import toys
 from commands import HF_DDP, succeed
 from hf_ddp_ext import cli
 from hf_ddp_ext.search.study.storage import load_study
-from test_examples import save_tiny
 from test_other_trainers import rows
+from toys import save_tiny
 
 IS_FULL = bool(os.environ.get("FULL_MATRIX"))
 FLAGS = """

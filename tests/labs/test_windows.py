@@ -9,10 +9,9 @@ from filelock import FileLock
 
 import lab
 import toys
-from commands import PROJECT, SCRIPT, Command, results_in
+from commands import PROJECT, SCRIPT, TRAINING, UNEDITED, Command, result_in, results_in
 from hf_ddp_ext.search.study.storage import load_study
-from test_examples import save_tiny
-from test_run import TRAINING, UNEDITED, result_in
+from toys import save_tiny
 
 PYTHON = Path(os.environ.get("WINDOWS_PYTHON", lab.LABS / "windows"))
 

@@ -11,7 +11,6 @@ from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.environments import capacity, network
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.ray import worker
-from hf_ddp_ext.ray.worker import node_types
 
 try:
     import pandas
@@ -54,8 +53,8 @@ def run(
     if use_gpu == "auto":
         use_gpu = bool((resources_per_worker or {}).get("GPU", any(node.resources.get("GPU") for node in nodes)))
     if num_workers == "auto":
-        worker = _needs(ScalingConfig(use_gpu=use_gpu, resources_per_worker=resources_per_worker))
-        num_workers = max(1, capacity.room(nodes, worker) - bool(trainer_options.get("datasets") and not use_gpu))
+        needs = _needs(ScalingConfig(use_gpu=use_gpu, resources_per_worker=resources_per_worker))
+        num_workers = max(1, capacity.room(nodes, needs) - bool(trainer_options.get("datasets") and not use_gpu))
     if type(num_workers) is not int or num_workers < 1 or not isinstance(use_gpu, bool):
         raise ValueError(
             f'num_workers must be "auto" or 1 or more, and use_gpu "auto" or a bool; got {num_workers!r}, {use_gpu!r}.'
@@ -101,14 +100,14 @@ def check_resources(scaling_config: ScalingConfig, wait_timeout: float = 600) ->
         TimeoutError: If the resources are still busy, or not yet added, after `wait_timeout` seconds.
     """
     workers = scaling_config.min_workers
-    worker = _needs(scaling_config)
+    needs = _needs(scaling_config)
     present = _present_nodes()
     possible = [
         capacity.Node(f"{name} (autoscaled, at most {'any number' if count < 0 else count})", resources, count)
-        for name, resources, count in node_types()
+        for name, resources, count in worker.node_types()
     ]
-    largest = max(capacity.room(nodes, worker, scaling_config.placement_strategy) for nodes in (present, possible))
-    layout = capacity.describe(present + possible, workers, worker)
+    largest = max(capacity.room(nodes, needs, scaling_config.placement_strategy) for nodes in (present, possible))
+    layout = capacity.describe(present + possible, workers, needs)
     if workers > largest:
         advice = f"The largest request that fits is num_workers={largest}."
         raise ValueError(
@@ -116,12 +115,12 @@ def check_resources(scaling_config: ScalingConfig, wait_timeout: float = 600) ->
             + (advice if largest else "Not even one fits: lower resources_per_worker, or set use_gpu=False.")
         )
     # Holding the request open is also what makes an autoscaler act.
-    request = ray.util.placement_group([worker] * workers, strategy=scaling_config.placement_strategy)
+    request = ray.util.placement_group([needs] * workers, strategy=scaling_config.placement_strategy)
     began = time.monotonic()
     try:
         while not request.wait(max(1, min(_NOTE_EVERY_S, wait_timeout))):
             waited = time.monotonic() - began
-            free = ", ".join(f"{ray.available_resources().get(name, 0):g} {name}" for name in worker)
+            free = ", ".join(f"{ray.available_resources().get(name, 0):g} {name}" for name in needs)
             if waited >= wait_timeout:
                 raise TimeoutError(
                     f"The resources for {workers} workers were still busy or not yet added after {waited:.0f} s (free "

@@ -32,7 +32,8 @@ class Order:
     beaten: list["Folder"] = field(default_factory=list)
     """Folders that hold the weights of a trial that is no longer the best."""
     wants_inputs: bool = False
-    """The coordinator wants to hear what the trial trains on."""
+    """The coordinator wants to hear what the trial trains on, if it is presharded or the study `is_stored`."""
+    is_stored: bool = False
     segment: "Segment | None" = None
     """It is None without the scheduler."""
     stale: list["PausedState"] = field(default_factory=list)

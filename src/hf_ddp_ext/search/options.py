@@ -62,10 +62,6 @@ class Options:
         return bool(self.direction or self.directions)
 
     @property
-    def may_be_continued(self) -> bool:
-        return self.storage is not None or self.study is not None
-
-    @property
     def wanted_directions(self) -> list[str]:
         given = self.directions or self.direction or "minimize"
         listed = given if isinstance(given, list | tuple) else [given]

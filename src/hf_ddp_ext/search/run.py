@@ -64,13 +64,18 @@ class Known:
 
 
 class Search:
-    """One call of a search. `output_dir` is where all trials have their folders, if that is known in advance."""
+    """One call of a search. Building it is collective. `output_dir` holds all trials' folders, if it is known."""
 
     def __init__(self, job: Job, options: Options, output_dir: str | None = None, as_lines: bool | None = None) -> None:
+        if job.in_trial:
+            raise RuntimeError("A search cannot run inside a trial of another search.")
         self._job = job
         self._options = options
         self._output_dir = output_dir
         self._as_lines = not progress.wants_bar(options.show_progress_bar, as_lines)
+        is_stored = options.storage is not None or options.study is not None
+        self.may_be_continued = job.group.broadcast_object("the start of the search", is_stored)
+        """Whether a later call can go on with the study. Only rank 0 need have been given one."""
         self._name = f"search-{job.group.name}.{job.group.ops}"
         self._keys = job.store.under(self._name)
         self._coordinator: Coordinator | None = None
@@ -84,8 +89,6 @@ class Search:
         """
         job = self._job
         options = self._options
-        if job.in_trial:
-            raise RuntimeError("A search cannot run inside a trial of another search.")
         hosts = job.group.all_gather_object(
             "the start of the search", (network.network_stack(), options.ranks_per_trial)
         )

@@ -71,9 +71,9 @@ def hyperparameter_search(
         search = Search(job, options, trainer.args.output_dir, as_lines=trainer.args.disable_tqdm)
         if winner.is_held(trainer):
             winner.release(trainer, job)
-        elif options.may_be_continued and trainer.state.global_step:
+        elif search.may_be_continued and trainer.state.global_step:
             winner.build_untrained(trainer, job)
-        known = _known(trainer, job, options, functions)
+        known = _known(trainer, job, options, functions, search.may_be_continued)
         data = {name: getattr(trainer, name) for name in _DATA}
         with Patcher() as patcher:
             patcher.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
@@ -126,7 +126,7 @@ def _check(trainer: Trainer, job: Job, options: Options) -> None:
         )
 
 
-def _known(trainer: Trainer, job: Job, options: Options, functions: SearchFunctions) -> Known:
+def _known(trainer: Trainer, job: Job, options: Options, functions: SearchFunctions, may_be_continued: bool) -> Known:
     """Collective."""
 
     def recognize(score: float, metrics: Mapping[str, float]) -> Goal:
@@ -137,7 +137,7 @@ def _known(trainer: Trainer, job: Job, options: Options, functions: SearchFuncti
     known = Known(_describe(trainer, job), recognize=recognize)
     if options.scheduler:
         known.first = first_trial.values_in(functions.hp_space, trainer.args)
-    if options.may_be_continued:
+    if may_be_continued:
         job.position.mark("the fingerprint of the data and the model")
         known.inputs = Inputs(fingerprint.of_trainer(trainer, job.group))
         for name, left in TrainerSession.of(trainer).searched_data.items():

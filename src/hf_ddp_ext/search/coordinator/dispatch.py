@@ -230,6 +230,7 @@ class Coordinator:
             record.reported,
             scales_steps=self.recovery.scales_steps,
             wants_inputs=self._inputs.wants_more,
+            is_stored=self._options.storage is not None or self._options.study is not None,
             segment=segment,
             wide=members if len(groups) > 1 else None,
         )

@@ -38,7 +38,7 @@ class TrialChecks:
         active = self._active
         group = self._active.job.group
         is_shard = active.stands_in_for > 1 and is_presharded(trainer)
-        if not (active.order.wants_inputs and (active.options.may_be_continued or is_shard)):
+        if not (active.order.wants_inputs and (active.order.is_stored or is_shard)):
             return
         parts = fingerprint.of_trainer(trainer, group)
         if active.is_leader:

@@ -77,6 +77,7 @@ def survive_every_place(ranks, count, prepare=lambda: None):
         assert f"Boom: in {place}" in attrs["failure"] and "Traceback" in attrs["traceback"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("count", [3, 5])
 def test_a_caught_error_anywhere_fails_one_trial(ranks, each_backend, count):
     survive_every_place(ranks, count)
@@ -222,6 +223,7 @@ def test_a_slow_optuna_callback_is_not_a_hang(ranks):
     assert ranks.agreed(body) == ["COMPLETE"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="broken groups are set aside there, with their sockets")
 def test_200_trials_with_a_third_failing_leak_nothing(ranks):
     def body(rank):

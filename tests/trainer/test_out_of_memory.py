@@ -13,6 +13,7 @@ def out_of_memory():
     toys.fail(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("place", ["forward", "backward"])
 @pytest.mark.parametrize("labels", ["class", "tokens"])
 def test_a_split_batch_gives_the_same_weights_and_is_remembered(ranks, place, labels):

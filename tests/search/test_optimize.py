@@ -28,6 +28,7 @@ def test_it_needs_no_transformers():
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_folds_score_as_in_one_process_in_groups_of_any_size(ranks, each_backend, size):
     def body(rank, batch, size):
@@ -104,6 +105,7 @@ def test_a_metric_that_is_never_logged_is_named_whatever_is_caught(ranks):
     ranks.run(body)
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 @pytest.mark.parametrize("stop", ["SIGTERM", "SIGKILL"])
 def test_each_trainer_of_a_retried_trial_resumes_from_its_own_folder(ranks, stop):
@@ -209,6 +211,7 @@ def test_ranks_that_run_their_own_study_are_stopped_unless_they_agree(ranks):
     ranks.run(body, 3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("count", "way"), [(1, "sleep"), (3, "sleep"), (3, "train"), (3, "collective")])
 def test_a_trial_that_runs_too_long_fails_and_the_search_goes_on(ranks, count, way):
     def body(rank):

@@ -22,7 +22,7 @@ def test_the_harness_notices_a_leak(ranks):
     def body(rank):
         from hf_ddp_ext.monitor.signals import on_sigterm
 
-        body.left_open = on_sigterm(tuple)
+        body.left_open = on_sigterm(tuple, tuple)
         body.left_open.__enter__()
         sys.kept = body.left_open
 
@@ -186,6 +186,7 @@ def test_get_resumed_dataloader_is_given_the_loader_and_the_count_as_in_stock(ra
     assert ranks.run(lambda rank: body(rank, False)) == ranks.run(lambda rank: body(rank, True))
 
 
+@pytest.mark.slow
 def test_a_slow_sender_is_no_deadlock_and_a_slow_stream_no_hang(ranks):
     def body(rank):
         def hand_over():
@@ -242,14 +243,16 @@ def test_a_named_adapter_ends_with_its_best_weights(ranks):
     assert ranks.agreed(body)
 
 
-def test_the_log_says_which_weights_are_held_when_the_best_were_not_saved(ranks):
+def test_the_best_weights_are_held_although_no_save_was_due_at_their_step(ranks):
     def body(rank):
-        scores = iter([3, 2, 1])
+        scores, seen = iter([3, 2, 1]), {}
         settings = toys.KEEPING_BEST | {"metric_for_best_model": "score", "save_steps": 4}
-        trainer(options={"compute_metrics": lambda _: {"score": next(scores)}}, **settings).train()
+        noting = toys.at_step(2, lambda: seen.update(best=toys.weights(own.model)))
+        own = trainer(callbacks=[noting], options={"compute_metrics": lambda _: {"score": next(scores)}}, **settings)
+        own.train()
+        return toys.weights(own.model) == seen["best"]
 
-    ranks.run(body)
-    assert "best evaluation was at step 2" in ranks.output and "weights of step 6" in ranks.output
+    assert ranks.agreed(body)
 
 
 def test_buffers_of_different_shapes_are_left_to_their_ranks(ranks):

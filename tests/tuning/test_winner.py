@@ -25,6 +25,7 @@ def wide(trial):
     return Regressor(trial.suggest_int("width", 3 + trial.number, 3 + trial.number) if trial else 2, norm=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("settings", "options"),
     [

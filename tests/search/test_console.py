@@ -52,8 +52,10 @@ def test_one_bar_stays_below_one_line_for_each_trial(ranks):
     assert ranks.agreed(body) == (logging.INFO, True)
     lines = [line for line in as_a_terminal_shows(ranks.folder / "launch-1.log") if "gloo" not in line.lower()]
     expected = [
+        r"\[hf_ddp_ext\] The search minimizes the objective's value. If higher is better, pass direction='maximize'.",
         r"\[hf_ddp_ext\] Trial 0 scored 1 \[1 of 2 done, best so far 1 \(trial 0\), 00:\d\d left\]",
         r"\[hf_ddp_ext\] Trial 1 scored 1 \[2 of 2 done.*",
+        r"\[hf_ddp_ext\] The search minimizes the objective's value.",
         r"\[hf_ddp_ext\] Trial 2 scored \S+ with rate=\S+",
         r"\[W .*\] a sampler speaks",
         r"library.py:1: UserWarning: a library speaks",

@@ -118,6 +118,7 @@ def test_a_disk_that_stays_too_full_for_the_study_uses_up_no_try(ranks):
     assert ranks.agreed(body) == (dict(zip(RATES, RATES, strict=True)), [])
 
 
+@pytest.mark.slow
 def test_a_full_disk_in_a_checkpoint_or_a_pause_interrupts_the_search(ranks):
     def search(name, error=None, **options):
         class Full(toys.Trainer):

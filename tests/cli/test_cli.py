@@ -27,6 +27,7 @@ def test_launch_runs_a_search(tmp_path):
     assert count == 2 and result.startswith("2 ranks COMPLETE FAIL COMPLETE PRUNED")
 
 
+@pytest.mark.slow
 def test_launch_passes_on_the_exit_code(tmp_path):
     (tmp_path / "my script.py").write_text(
         "import os, sys, time\nsys.exit(7) if os.environ['RANK'] == '1' else time.sleep(99)"
@@ -35,6 +36,7 @@ def test_launch_passes_on_the_exit_code(tmp_path):
     assert command.wait(60) == 7 and "rank 1 exited with code 7" in command.output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="no SIGTERM there")
 def test_sigterm_to_the_launcher_saves_and_leaves_nothing(tmp_path):
     command = Command([*HF_DDP, "launch", "--nproc-per-node", "2", SCRIPT, "forever"], tmp_path)
@@ -49,6 +51,7 @@ def test_sigterm_to_the_launcher_saves_and_leaves_nothing(tmp_path):
     assert len(list(tmp_path.glob("out/checkpoint-*/trainer_state.json"))) == 1
 
 
+@pytest.mark.slow
 def test_doctor_tests_two_nodes_and_reports_a_bad_interface(tmp_path):
     flags = ["doctor", "--json", "--nnodes", "2", "--master-addr", "127.0.0.1", "--master_port", free_port()]
     nodes = [Command([*HF_DDP, *flags, "--node-rank", rank], tmp_path) for rank in range(2)]
@@ -59,11 +62,13 @@ def test_doctor_tests_two_nodes_and_reports_a_bad_interface(tmp_path):
     assert alone.wait() == 1 and "Problem: GLOO_SOCKET_IFNAME=nowhere0" in alone.output
 
 
+@pytest.mark.slow
 def test_the_self_test_passes(tmp_path):
     found = json.loads(succeed([*HF_DDP, "doctor", "--self-test", "--json"], tmp_path, deadline=400))
     assert [row["outcome"] for row in found["self_test"]] == ["ok"] * 7 and found["versions"]["torch"]
 
 
+@pytest.mark.slow
 def test_the_self_test_shows_a_planted_fault_in_its_row(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"

@@ -4,20 +4,9 @@ import json
 
 import pytest
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import toys
-
-
-def save_tiny(model, folder):
-    words = ["[PAD]", "[END]", "[UNK]", *"the to a in is on will at and for it up my off lights door play".split()]  # noqa: SIM905
-    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.post_processor = processors.TemplateProcessing("$A [END]", special_tokens=[("[END]", 1)])
-    special = {"pad_token": "[PAD]", "eos_token": "[END]", "model_input_names": ["input_ids", "attention_mask"]}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
-    model.save_pretrained(folder)
-    return str(folder)
+from toys import save_tiny
 
 
 def hpo(words):
@@ -38,6 +27,7 @@ def summarize(words):
     return body
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("more", [[], ["--use_lora", "--ranks_per_trial", "1"]])
 def test_hpo_writes_its_results_and_keeps_its_study(ranks, more):
     model = save_tiny(toys.classifier(), ranks.folder / "tiny")
@@ -86,6 +76,7 @@ def test_labels_that_look_alike_are_pointed_out(tmp_path, capsys):
     assert "'Lights.' and 'lights'" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_summarization_trains_resumes_and_predicts_the_same_on_any_ranks(ranks):
     model, output = save_tiny(toys.translator(), ranks.folder / "tiny"), ranks.folder / "out"
     settings = {"model_name_or_path": model, "output_dir": "out", "max_target_length": 6, "report_to": "none"}

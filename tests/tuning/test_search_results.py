@@ -42,6 +42,7 @@ def test_trials_with_one_name_get_folders_of_their_own(ranks, size):
     assert sorted(path.name for path in ranks.folder.glob("out/*")) == ["same", "same-2", "same-3"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("storage", ["study.log", "sqlite:///study.db"])
 def test_tuples_in_a_grid_and_a_space_that_grows(ranks, storage):
     shapes = [(3, "narrow"), (9, "wide")]

@@ -45,6 +45,7 @@ def paused_states(folder="."):
     return sorted(str(path) for path in Path(folder, "out").rglob(".paused-*"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "changes",
     [
@@ -192,6 +193,7 @@ def test_moved_and_widened_trials_end_with_the_weights_of_one_process(ranks):
         assert loss == close_to(expected[rate][1])
 
 
+@pytest.mark.slow
 def test_decisions_and_sampled_values_do_not_depend_on_who_is_slow(ranks):
     def body(rank, slow):
         delay = On(train_begin=lambda *_: time.sleep(0.1 * (rank == slow)))
@@ -207,6 +209,7 @@ def test_decisions_and_sampled_values_do_not_depend_on_who_is_slow(ranks):
     assert ranks.agreed(lambda rank: body(rank, 0), 3) == ranks.agreed(lambda rank: body(rank, 2), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_a_search_that_is_killed_with_paused_trials_goes_on(ranks, how):
     def body(rank, dies=False, storage="study.log"):
@@ -347,6 +350,7 @@ def test_what_the_scheduler_cannot_do_is_refused(ranks):
     assert ranks.agreed(body)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", ["exception", "death"])
 def test_a_fault_in_a_widened_trial_costs_only_that_trial(ranks, fault):
     def body(rank, fault):

@@ -18,6 +18,7 @@ from hf_ddp_ext.trainer.evaluation.eval_batches import BLIND_TO_PADDING
 from toys import Regressor, Stream, close_to, collate, points, sentences, trainer
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rows", [1, 11, 150])
 @pytest.mark.parametrize("kind", ["indexed", "drop_last", "split_batches", "dispatched", "strided", "sampler"])
 def test_predictions_equal_one_process(ranks, kind, rows):

@@ -49,6 +49,7 @@ def test_ranks_on_one_host_listen_on_loopback_only(ranks):
     assert ranks.agreed(body) == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_the_launcher_of_one_host_listens_on_loopback_only(tmp_path):
     (tmp_path / "look.py").write_text(LOOK)
     flags = ["--nproc-per-node=1", "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0"]

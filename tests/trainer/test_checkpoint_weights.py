@@ -91,6 +91,7 @@ KINDS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 def test_resuming_and_loading_the_best_model_lose_no_weight(ranks, kind):
     if "lora" in kind or kind == "p-tuning":

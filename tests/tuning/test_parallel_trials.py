@@ -18,6 +18,7 @@ def test_groups_stay_within_hosts():
     assert cut(list("aaabbb"), 2) == [[0, 1], [2, 5], [3, 4]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["regressor", "bert", "stream"])
 def test_a_trial_scores_the_same_on_any_number_of_ranks(ranks, kind):
     grid = {"learning_rate": [0.01, 0.1], "per_device_train_batch_size": [2, 3]}

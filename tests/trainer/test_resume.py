@@ -20,6 +20,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
 # The higher seeds have persistent workers with a random evaluation, or a stream that only rank 0 reads.
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", [*range(8), 17, 23, 118, 135])
 def test_a_random_interruption(tmp_path, seed):
     interruptions.check(seed, tmp_path)
@@ -61,6 +62,7 @@ def test_a_run_that_is_resumed_at_an_epochs_last_step_has_the_events_and_the_pat
     assert ranks.agreed(lambda rank: body(rank, "out/checkpoint-2")) == unbroken[1:]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["indexed", "grouped", "stream"])
 @pytest.mark.parametrize(("count", "size"), [(3, 3), (1, 5), (4, 2)])
 def test_another_layout_uses_each_remaining_row_once(ranks, kind, count, size):

@@ -31,6 +31,7 @@ def names(trials):
     return [trial.state.name for trial in trials]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("place", ["deep/er/study.log", "sqlite:///study.db"])
 def test_a_killed_trial_runs_again_from_its_checkpoint(ranks, place):
     studies.survives_a_kill(ranks, place)
@@ -44,6 +45,7 @@ def test_a_trial_that_keeps_killing_the_job_is_given_up(ranks):
     assert trials[1].params == trials[3].params and "given up after 3 tries" in trials[3].user_attrs["failure"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("ranks_per_trial", [2, 1])
 def test_preemption_counts_toward_nothing(ranks, ranks_per_trial):
     options = {"ranks_per_trial": ranks_per_trial, "max_trials": 8, "pruner": optuna.pruners.NopPruner()}
@@ -136,6 +138,7 @@ def test_a_live_jobs_trial_is_left_alone(ranks, same_host):
     assert names(stored(ranks.folder)) == ["COMPLETE"] * 3
 
 
+@pytest.mark.slow
 def test_killing_a_search_at_20_random_moments_loses_no_finished_trial(ranks):
     draw, finished, options = random.Random(0), {}, {"n_trials": None, "max_trials": None}
     journal = ranks.folder / "study.log"
@@ -173,6 +176,7 @@ def test_a_torn_journal_is_mended_and_another_file_is_left_alone(tmp_path):
     assert path.read_text() == "my notes"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("deadly_rank", "agent"), [(0, True), (0, False), (2, False)])
 def test_a_death_costs_only_its_own_trial(ranks, deadly_rank, agent):
     def body(rank, dies):

@@ -69,6 +69,7 @@ def test_a_rank_that_is_killed_in_the_middle_of_a_sum_is_named(ranks):
     assert all(outcome.codes) and re.search(r"Rank 1 on \S+ vanished", outcome.output)
 
 
+@pytest.mark.slow
 def test_ddp_timeout_ends_the_wait_for_a_rank_that_freezes_in_the_middle_of_a_sum(ranks):
     def body(rank):
         in_the_middle_of_a_sum(lambda: rank == 1 and signal_self(signal.SIGSTOP))

@@ -55,6 +55,7 @@ def test_each_listed_model_is_blind_to_padding(ranks):
     assert {name: error for name, error in ranks.agreed(body, 1).items() if not error < 1e-5} == {}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("build", "labels"), [(toys.classifier, "class"), (toys.language_model, "tokens"), (toys.translator, "target")]
 )

@@ -7,13 +7,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from test_sweep_file import EXAMPLE
 
 import toys
+from commands import TRAINING, UNEDITED, result_in
 from hf_ddp_ext import cli
 from hf_ddp_ext.search.study.storage import load_study
-from test_examples import save_tiny
-from test_run import TRAINING, UNEDITED, result_in
-from test_sweep_file import EXAMPLE
+from toys import save_tiny
 
 ARGS = [UNEDITED, *TRAINING, "--per_device_train_batch_size=4", "--output_dir", "out"]
 EVALUATING = ["--eval_strategy=steps", "--eval_steps=2"]

@@ -22,6 +22,7 @@ def logged_losses(trained):
     return [entry["loss"] for entry in trained.state.log_history if "loss" in entry]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("labels", TASKS)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_shards_match_one_process(ranks, labels, seed):
@@ -135,6 +136,7 @@ def test_a_wrong_length_drops_nothing(ranks, stated):
     assert "len() is not" in ranks.output and (ranks.folder / "out" / "checkpoint-10").is_dir()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["split", "stream", "shuffled", "generator"])
 @pytest.mark.parametrize("step", [2, 3, 4])
 def test_resuming_gives_the_weights_of_an_unbroken_run(ranks, kind, step):

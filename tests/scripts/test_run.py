@@ -1,7 +1,6 @@
 """`hf-ddp run`. Forked ranks have imported transformers already, so one test starts real commands."""
 
 import dataclasses
-import json
 import sys
 from pathlib import Path
 
@@ -9,13 +8,11 @@ import pytest
 import transformers
 
 import toys
-from commands import HF_DDP, PROJECT, Command, succeed
+from commands import HF_DDP, TRAINING, UNEDITED, Command, result_in, succeed
 from hf_ddp_ext import DDPCallback, cli
 from hf_ddp_ext.cli import launch
 from hf_ddp_ext.scripts.run import hooks
 
-UNEDITED = str(PROJECT / "tests" / "unedited.py")
-TRAINING = ["--max_steps=8", "--optim=sgd", "--report_to=none", "--disable_tqdm", "True", "--use_cpu"]
 SELF_PORTRAIT = """
 import atexit, json, sys
 print(json.dumps([sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name, sorted(dir())]))
@@ -23,10 +20,6 @@ print([name for name in ("torch", "transformers", "optuna") if name in sys.modul
 atexit.register(lambda: print(vars(sys.modules["__main__"]) is globals()))
 sys.exit(5)
 """
-
-
-def result_in(folder):
-    return json.loads(Path(folder, "result.json").read_text())
 
 
 @pytest.mark.parametrize("script", [["tool/main.py"], ["-m", "tool.main"], ["-m", "tool"]])
@@ -50,6 +43,7 @@ def test_a_spawned_worker_finds_the_scripts_own_functions(tmp_path, script):
     assert "the worker is __mp_main__" in succeed([*HF_DDP, "run", *script], tmp_path)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_process_does(ranks):
     (ranks.folder / "train.py").write_text(
         "import os\nos.environ['HF_HUB_CACHE'] = 'set-by-the-script'\n"

@@ -23,6 +23,7 @@ from toys import On, Regressor, at_step, trainer, weights
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals, and forks loader workers")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", [0, 1, 2, 6, 7])
 def test_a_scheduled_trial_equals_its_training_by_itself(tmp_path, seed):
     pauses.check(seed, tmp_path)

@@ -42,6 +42,7 @@ def report_in(ranks):
     return json.loads((ranks.folder / "out" / FILE_NAME).read_text())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fault", "agent", "words"),
     [
@@ -66,6 +67,7 @@ def test_a_fault_is_named_and_the_job_resumes(ranks, each_backend, fault, agent,
     assert all(word in last for word in words), output
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("others", ["train", "barrier", "exit"])
 def test_a_call_on_one_rank_only_is_a_deadlock_whatever_the_timeout(ranks, others):
     def body(rank):
@@ -106,6 +108,7 @@ def sigterm():
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("count", "where"), [(1, "sleep"), (3, "sleep"), (2, "native code")])
 def test_sigterm_ends_a_job_that_is_stuck(ranks, count, where):
     def body(rank):
@@ -131,6 +134,7 @@ def test_sigterm_ends_a_job_that_is_stuck(ranks, count, where):
     assert "Deadlock" in report["cause"] if where == "native code" else report["rank"] == count - 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("why", ["it has been as slow before", "it computes", "it uploads"])
 def test_sigterm_waits_for_a_slow_step(ranks, why):
     def body(rank):
@@ -153,6 +157,7 @@ def test_sigterm_waits_for_a_slow_step(ranks, why):
     assert (ranks.folder / "out/checkpoint-2").exists() and "why the job ended" not in outcome.output
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("count", "size"), [(1, 1), (3, 3), (2, 1)])
 def test_sigterm_interrupts_an_objective_outside_a_trainer(ranks, count, size):
     def body(rank, stops):
@@ -201,6 +206,7 @@ def test_sigterm_for_a_child_or_for_a_handler_that_has_replaced_ours_ends_nothin
     assert ranks.agreed(body, 1) == 6 and toys.fired_at(ranks.folder)
 
 
+@pytest.mark.slow
 def test_healthy_slowness_is_no_fault(ranks):
     def body(rank):
         # Rank 1 has the longer shard, all ranks are slow in the metrics, and rank 0 goes on alone at the end.
@@ -217,6 +223,7 @@ def test_healthy_slowness_is_no_fault(ranks):
     assert "Still waiting" not in ranks.output and "c10d" not in ranks.output
 
 
+@pytest.mark.slow
 def test_a_wait_does_not_include_the_time_that_all_ranks_spent_alike_before_it(ranks):
     def body(rank):
         def work_and_meet():
@@ -373,6 +380,7 @@ def test_a_stopped_process_is_frozen_before_its_heartbeat_is_missed(op):
     assert report.frozen == [1] and "for 0 s" not in report.cause
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fault", "agent", "job", "size"),
     [
@@ -404,6 +412,7 @@ def test_memory_is_suspected_only_on_evidence(free, blamed):
     assert ("memory" in diagnosis.departure(dead, Status(0)).body()) == blamed
 
 
+@pytest.mark.slow
 def test_the_job_ends_although_nobody_reads_its_stderr(ranks):
     def body(rank):
         def block():
