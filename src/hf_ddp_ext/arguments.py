@@ -104,7 +104,7 @@ def post_init(args: TrainingArguments, stock: Callable[[], None]) -> None:
         raise
     if alone:
         args.ddp_backend = None  # accelerate would look for a group
-    with trial_arguments.noting_derived(args):
+    with trial_arguments.keeping_global_batch(args), trial_arguments.noting_derived(args):
         stock()
     if alone:
         args.ddp_backend = requested

@@ -13,9 +13,9 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.patching import apply_for_good, when_imported
 from hf_ddp_ext.ray import worker
-from hf_ddp_ext.search.coordinator.dispatch import best_runs, why_none_succeeded
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Search
+from hf_ddp_ext.search.study.results import best_runs, findings, why_none_succeeded
 
 
 def optimize(
@@ -56,7 +56,9 @@ def optimize(
     runs = best_runs(study, search.summary.choices)
     if not runs and job.rank == 0:
         logger.warning(why_none_succeeded(study))
-    elif worker.in_worker():
+    elif job.rank == 0:
+        logger.info("\n".join(findings(study)))
+    if runs and worker.in_worker():
         worker.report_best(runs if len(study.directions) > 1 else runs[0])
     return study
 

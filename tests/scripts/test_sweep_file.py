@@ -14,9 +14,9 @@ from commands import PROJECT
 from hf_ddp_ext import cli
 from hf_ddp_ext.errors import SweepFileError
 from hf_ddp_ext.scripts.run.script import Script
-from hf_ddp_ext.scripts.sweep import sampling
-from hf_ddp_ext.scripts.sweep.document import MOST_BYTES
-from hf_ddp_ext.scripts.sweep.file import read
+from hf_ddp_ext.scripts.sweep_file import sampling
+from hf_ddp_ext.scripts.sweep_file.document import MOST_BYTES
+from hf_ddp_ext.scripts.sweep_file.file import read
 
 CLEAN = """\
 # Für später

@@ -12,9 +12,10 @@ from optuna.trial import TrialState
 
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.scripts.run.script import Script
-from hf_ddp_ext.scripts.sweep import changes, probe, result, sampling
-from hf_ddp_ext.scripts.sweep.file import read
+from hf_ddp_ext.scripts.sweep import changes, probe, result
 from hf_ddp_ext.scripts.sweep.record import Record
+from hf_ddp_ext.scripts.sweep_file import sampling
+from hf_ddp_ext.scripts.sweep_file.file import read
 from hf_ddp_ext.search import compat
 
 SCRIPT = Script("train.py")

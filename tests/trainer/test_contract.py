@@ -37,7 +37,7 @@ def test_each_row_of_the_patch_table_names_one_function(name):
         reduce(lambda owner, part: getattr(owner, part, None), path, import_module(".".join(file.parts)))
         for file in files
     ]
-    assert len([each for each in found if each is not None]) == 1
+    assert len({each for each in found if each is not None}) == 1
 
 
 def test_everything_we_need_is_there():

@@ -13,6 +13,7 @@ import transformers
 import interruptions
 import toys
 from hf_ddp_ext.trainer.checkpoint import checkpoints
+from hf_ddp_ext.trainer.checkpoint.writer import CheckpointWriter
 from toys import KEEPING_BEST, Regressor, Stream, points, trainer, weights
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
@@ -138,13 +139,13 @@ def test_jit_checkpoints_save_once_and_return(ranks):
 @pytest.mark.parametrize("late", [0, 1, 2])
 def test_hosts_that_all_save_to_one_disk_lose_no_checkpoint(ranks, late):
     def body(rank):
-        commit = checkpoints.CheckpointWriter.commit
+        commit = CheckpointWriter.commit
 
         def slow_commit(*args):
             time.sleep(0.2 * (rank == late))
             commit(*args)
 
-        checkpoints.CheckpointWriter.commit = slow_commit
+        CheckpointWriter.commit = slow_commit
         for _ in range(2):  # the second run replaces the checkpoints of the first
             trainer(save_on_each_node=True, **SAVING).train()
 

@@ -13,8 +13,9 @@ from transformers import EarlyStoppingCallback
 
 import toys
 from hf_ddp_ext import PruningCallback, optimize
-from toys import EVALUATING, SGD, On, Regressor, close_to
+from toys import EVALUATING, On, Regressor, close_to
 
+SGD = toys.SGD | {"data_seed": 1}
 RATES = [0.2, 0.001, 0.05]
 
 

@@ -6,12 +6,11 @@ import signal
 import time
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import optuna
 import pytest
 import torch.distributed as dist
-from transformers import BertConfig, EarlyStoppingCallback
+from transformers import EarlyStoppingCallback
 
 import hf_ddp_ext
 import toys
@@ -373,31 +372,3 @@ def test_a_fault_in_a_widened_trial_costs_only_that_trial(ranks, fault):
     assert (len(states), states.count("FAIL"), states.count("RUNNING")) == (5, fault == "exception", 0)
     assert states.count("COMPLETE") >= 2
     assert not paused_states(ranks.folder)
-
-
-def test_the_hub_is_asked_once_for_each_file_and_only_under_the_scheduler(ranks):
-    def search(**options):
-        asked, loaded = [], []
-
-        def download(repo_id, filename, **kwargs):
-            asked.append(repo_id)
-            Path(kwargs["cache_dir"], "models--team--model/refs").mkdir(parents=True, exist_ok=True)
-            Path(kwargs["cache_dir"], "models--team--model/refs/main").write_text("0" * 40)
-            BertConfig(hidden_size=24).save_pretrained(
-                f"{kwargs['cache_dir']}/models--team--model/snapshots/{'0' * 40}"
-            )
-
-        def build():
-            loaded.append(BertConfig.from_pretrained("team/model", cache_dir="cache").hidden_size)
-            return Regressor()
-
-        with mock.patch("transformers.utils.hub.hf_hub_download", download):
-            trainer = searcher(build, **LONG)
-            del asked[:], loaded[:]
-            trainer.hyperparameter_search(rate_space, n_trials=4, **options)
-        return len(asked), loaded
-
-    ((once, loaded), (often, plain)), *_ = ranks.run(lambda rank: (search(scheduler="halving"), search()), count=1)
-    assert once == 2  # for all the trials, and for the model that the trainer holds afterwards
-    assert often == len(plain) > 2
-    assert set(loaded) == {24}

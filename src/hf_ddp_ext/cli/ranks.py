@@ -1,15 +1,18 @@
-"""What `run` and `sweep` share: telling their flags from the script's, and starting ranks of themselves."""
+"""What `run`, `sweep` and `tune` share: telling their flags from the script's, and starting ranks of themselves."""
 
 import os
+import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from hf_ddp_ext import masking
 from hf_ddp_ext.cli import launch
 from hf_ddp_ext.environments import mpi, slurm, torchrun
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import nearest
 from hf_ddp_ext.scripts.run.compat import flags_of
+from hf_ddp_ext.scripts.run.flags import Value, from_text
 
 
 @dataclass
@@ -28,6 +31,7 @@ class CommandLine:
         parser = ArgumentParser(f"hf-ddp {command}", usage=f"see `hf-ddp {command} --help`", allow_abbrev=False)
         parser.add_argument("-m", "--module", action="store_true")
         parser.add_argument("--join-timeout", "--join_timeout", type=float)
+        parser.add_argument("--set", action="append")
         add_flags(parser)
         # Kubeflow passes torchrun's flags in variables.
         by_variables = "LOCAL_RANK" not in os.environ and any(name.startswith("PET_") for name in os.environ)
@@ -36,6 +40,7 @@ class CommandLine:
             flags = parser.parse_args(words[:end])
             return cls(command, flags, words[end:], starts_ranks=False)
         parser = launch.make_parser(f"hf-ddp {command}")
+        parser.add_argument("--set", action="append")
         add_flags(parser)
         end, unknown = _end_of_flags(parser, words)
         if unknown:
@@ -58,6 +63,28 @@ class CommandLine:
         self.flags.module = True
         self.flags.training_script_args = [self.command, *words]
         return launch.start(self.flags, f"hf-ddp {self.command}")
+
+    def own_words(self, names: Iterable[str]) -> list[str]:
+        """Return these flags as they were given, for the ranks that this command starts."""
+        words = []
+        for name in names:
+            value = getattr(self.flags, name)
+            if value is not None and value is not False:
+                words += [
+                    f"--{name}" if each is True else f"--{name}={each}"
+                    for each in (value if isinstance(value, list) else [value])
+                ]
+        return [*words, *(["-m"] if self.flags.module else []), *self.rest]
+
+    def values(self) -> dict[str, Value]:
+        """Return those of `--set NAME=VALUE`."""
+        pairs = [word.partition("=") for word in self.flags.set or ()]
+        for name, equals, _ in pairs:
+            if not (equals and re.fullmatch(r"\w[\w./-]*", name)):
+                raise SetupError(f"--set takes NAME=VALUE, as in --set learning_rate=3e-4, and not {name!r}.")
+        values = {name: from_text(text) for name, _, text in pairs}
+        masking.remember(values)
+        return values
 
     def become_rank(self) -> None:
         if self.flags.join_timeout is not None:

@@ -1,9 +1,12 @@
 """`hf-ddp run`: an unedited script, with the package applied to its training arguments and trainers."""
 
+from collections.abc import Callable
+
 from hf_ddp_ext.cli.ranks import CommandLine
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.scripts.run import hooks
+from hf_ddp_ext.scripts.run.routes import Routes
 from hf_ddp_ext.scripts.run.script import Script
 
 _HELP = """\
@@ -13,7 +16,10 @@ usage: hf-ddp run [FLAGS] SCRIPT [ARGS ...]
 Runs a Trainer script as if its training arguments had DDPArgumentsMixin and its trainers had DDPCallback. A script
 that uses HfArgumentParser also takes --ddp_hang_timeout and the package's other arguments among its ARGS.
 
-FLAGS are those of `hf-ddp launch`, such as --nproc-per-node N. Without them the script runs in this process: alone,
+  --set NAME=VALUE  give the script a value: as a flag, a Hydra key, a key of wandb.config, a constant at its top, a
+                    field of its training arguments, or Class.field of another config, such as LoraConfig.r
+
+Other FLAGS are those of `hf-ddp launch`, such as --nproc-per-node N. Without them the script runs in this process: alone,
 or as one rank if torchrun, srun, mpirun or accelerate has started it.
 """
 
@@ -29,12 +35,30 @@ def main(words: list[str]) -> int:
         script = Script(line.rest[0], line.flags.module)
         arguments = line.rest[1:]
         script.check()
+        values = line.values()
         if line.starts_ranks:
-            return line.start_ranks([*script.words, *arguments])
+            return line.start_ranks(line.own_words(["set"]))
         line.become_rank()
     except SetupError as error:
         logger.error(str(error))
         return 2
-    hooks.install()
-    script.run(arguments)
+    if not values:
+        hooks.install()
+        script.run(arguments)
+        return 0
+    return _run_with(Routes(script, values), arguments)
+
+
+def _run_with(routes: Routes, arguments: list[str]) -> int:
+    def check_first(trainer: object, train: Callable[[], object]) -> object:
+        routes.refuse_lost_names()
+        return train()
+
+    hooks.before_training.append(check_first)
+    try:
+        routes.run(arguments)
+        routes.refuse_lost_names()
+    except SetupError as error:
+        logger.error(str(error))
+        return 2
     return 0

@@ -60,7 +60,13 @@ def start_group_if_launched() -> None:
 
 
 def start_group(
-    place: Placement, use_cpu: bool, requested: str | None, timeout: float, join_limit: float, with_gloo: bool = False
+    place: Placement,
+    use_cpu: bool,
+    requested: str | None,
+    timeout: float,
+    join_limit: float,
+    with_gloo: bool = False,
+    is_quiet: bool = False,
 ) -> None:
     """Join the other ranks, export torch's variables, and start the group unless that is accelerate's to do."""
     global _groups_started, _attempt
@@ -97,7 +103,7 @@ def start_group(
     if 0 < len(gpus) < place.size:
         raise SetupError("Some ranks have a GPU and some have none. Give each rank one, or set use_cpu=True.")
     backend, reason = backends.choose(hardware(use_cpu, shared_gpu=len(set(gpus)) < len(gpus)), requested)
-    if place.rank == 0:
+    if place.rank == 0 and not is_quiet:
         via = f" over {joined.interface}" if joined.interface else ""
         logger.info(f"{place.size} ranks from {place.launcher}{via}; backend {backend or 'default'}: {reason}.")
     if backend not in ("gloo", "nccl"):

@@ -209,7 +209,9 @@ def serve(port: int, on_all_interfaces: bool = False) -> dist.TCPStore:
     # A server that this process already has is shared by torch, which would leave a second socket unanswered.
     if not on_all_interfaces and not network.is_own_port(port):
         # torch binds all interfaces whatever host it is given, but it takes over a socket that is already bound.
-        options["master_listen_fd"] = socket.create_server((network.LOOPBACK, port)).detach()
+        listener = socket.create_server((network.LOOPBACK, port))
+        port = listener.getsockname()[1]  # the system's choice, if it was 0
+        options["master_listen_fd"] = listener.detach()
     return dist.TCPStore(network.LOOPBACK, port, None, True, timedelta(seconds=60), **options)
 
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import NoReturn, TypeVar
 
+import psutil
+
 from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.distributed.store import Store, pauses, within
 from hf_ddp_ext.errors import PREEMPTED_EXIT_CODE
@@ -25,6 +27,9 @@ _LAST_LOOK_S = 0.4
 def exit_process(report: Report) -> NoReturn:
     """From any thread: end this process and its workers. After SIGTERM, the code tells a scheduler to requeue."""
     for child in multiprocessing.active_children():
+        with suppress(psutil.Error):
+            for process in psutil.Process(child.pid).children(recursive=True):
+                process.kill()
         child.kill()
     compat.exit_now(PREEMPTED_EXIT_CODE if report.verdict == "preempted" else 1)
 

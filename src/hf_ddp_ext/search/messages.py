@@ -38,6 +38,10 @@ class Order:
     """It is None without the scheduler."""
     stale: list["PausedState"] = field(default_factory=list)
     """Paused states that nothing needs any more."""
+    runs: dict[str, str] = field(default_factory=dict)
+    """The runs that its earlier tries and segments have opened in loggers."""
+    groups: int = 1
+    """How many groups run it together."""
     wide: list[int] | None = None
     """All the ranks that run the trial, if several groups join for it."""
 
@@ -82,6 +86,8 @@ class Outcome:
     best_checkpoint: tuple[str, str, int] | None = None
     """Its path from `output_dir`, and the host and rank that wrote it."""
     report: Report | None = None
+    progress: tuple[int, int] | None = None
+    """The step that its trainer reached, and the last one."""
     key: str = ""
 
 
@@ -152,4 +158,3 @@ class StudyCall:
 
 Finding = Goal | Inputs | OwnRates
 """What a trial has found out about the search. The coordinator raises if that rules out a true result."""
-Request = NextTrial | RungReached | TrialCall | StudyCall | Finding

@@ -6,14 +6,20 @@ They are pickles, so the store must have a secret. It then returns only what a r
 import pickle
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from hf_ddp_ext.distributed.store import Store, pauses
 from hf_ddp_ext.errors import Preempted
 from hf_ddp_ext.monitor.job import Job
-from hf_ddp_ext.search.messages import Request, StudyCall, TrialCall
+from hf_ddp_ext.search.messages import StudyCall, TrialCall
 
-Handler = Callable[[Request], object]
+Handler = Callable[[object], object]
+
+
+class Caller(Protocol):
+    """Any way to the coordinator. A sweep's trial has one through its agent."""
+
+    def call(self, request: object) -> Any: ...
 
 
 class Client:
@@ -25,7 +31,7 @@ class Client:
         self._job = job
         self._direct = direct
 
-    def call(self, request: Request) -> Any:
+    def call(self, request: object) -> Any:
         """Raise what the coordinator raised, or RankFailure if this rank's group fails meanwhile. Not collective."""
         if self._direct:
             with self._job.waiting("the study", [0], patient=True):

@@ -3,9 +3,9 @@
 import gc
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import optuna
 
@@ -18,13 +18,13 @@ from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat, rpc
 from hf_ddp_ext.search.coordinator import progress
-from hf_ddp_ext.search.coordinator.changes import Inputs
-from hf_ddp_ext.search.coordinator.direction import Recognizer
 from hf_ddp_ext.search.coordinator.dispatch import Coordinator
+from hf_ddp_ext.search.known import Known
 from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome, PausedState, Wait
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.study import folders, journal_file, recovery, storage
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
+from hf_ddp_ext.search.worker.runner import TrialRunner
 from hf_ddp_ext.search.worker.shared_trial import SharedStudy, SharedTrial
 
 
@@ -49,18 +49,6 @@ class _Summary:
     beaten: list[Folder]
     stale: list[PausedState]
     choices: dict[str, list[object]]
-
-
-@dataclass
-class Known:
-    """What `hyperparameter_search` knows before any trial, and an objective does not."""
-
-    settings: Mapping[str, str] = field(default_factory=dict)
-    """The fixed arguments that the scores depend on."""
-    inputs: Inputs | None = None
-    first: Mapping[str, object] = field(default_factory=dict)
-    """Values to try before any are sampled."""
-    recognize: Recognizer | None = None
 
 
 class Search:
@@ -123,10 +111,12 @@ class Search:
             journal_file.protect(options.study or options.storage, patcher, job.progress)
             study = options.study or storage.open_study(options, job.progress)
             compat.prepare(study)
-            self._coordinator = coordinator = Coordinator(study, options, job, groups, self._keys, self._as_lines)
+            self._coordinator = coordinator = Coordinator(
+                study, options, known, job, groups, self._keys, self._as_lines
+            )
             patcher.callback(coordinator.close)
             compat.redirect_stop(study, coordinator.stop, patcher)
-            coordinator.check_study(known.inputs, known.recognize)
+            coordinator.check_study()
             coordinator.recovery.compare_setup(known.settings)
             storage.queue_first(study, known.first)
             if job.size == 1:
@@ -151,6 +141,7 @@ class Search:
         job = self._job
         group = self._job.group
         outcome: Outcome | None = None
+        runner = TrialRunner(job, objective, self._options.catch)
         stale = folders.StaleStates(self._output_dir)
         while True:
             job.wait_if_draining()
@@ -174,12 +165,12 @@ class Search:
             if order.wide:
                 self._regroup(order.key, order.wide, order.wide)
             trial = SharedTrial(order.number, client, group.rank == 0)
-            self._active = ActiveTrial(job, self._options, trial, order, stale)
-            outcome = self._active.run(objective)
+            self._active = ActiveTrial(trial, order, job.size // group.size, stale)
+            outcome = runner.run(self._active)
             if order.wide:
                 job.wait_if_draining()
                 self._regroup(f"{order.key}-over/{index}", own, order.wide)
-            self._error = self._error or self._active.error
+            self._error = runner.error
             if self._options.gc_after_trial:
                 gc.collect()
 

@@ -143,7 +143,7 @@ class Objective:
                 return
             self._job.position.mark("saving the best model")
             path = Path(root, self._folder.name(), folders.BEST_MODEL)
-            winner.keep(strategy, path)
+            winner.keep(strategy, path, strategy.whole_weights())
         active.best_checkpoint = (os.path.relpath(path, root), socket.gethostname(), self._job.rank)
 
     def report(self, original: object, trial: object, step: int, metrics: Metrics) -> None:

@@ -12,7 +12,7 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.halving.promotion import FRACTIONS, RUNGS
 from hf_ddp_ext.search.messages import RungReached
-from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused
+from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused, PrunedTogether
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.data.random_state import RandomState
@@ -45,7 +45,7 @@ def place_rungs(total: int, warmup: int, evaluations: range, always_snap: bool =
 
 
 class Rungs:
-    """Follows one trainer through one segment. `score` gives None for metrics that lack what it needs."""
+    """Follows one trainer through one segment, or without the scheduler to its end. `score` may give None."""
 
     def __init__(
         self,
@@ -54,11 +54,11 @@ class Rungs:
         report: Callable[[float], None],
         may_skip: bool,
     ) -> None:
-        assert active.order.segment is not None
         self._active = active
         self._score = score
         self._report = report
-        self._next = active.order.segment.rung
+        self._segment = active.order.segment
+        self._next = self._segment.rung if self._segment else 0
         self._may_skip = may_skip
         self._offered: tuple[int, float] | None = None
         self._losses: list[torch.Tensor] = []
@@ -96,7 +96,7 @@ class Rungs:
         self._first_step = state.global_step
         self._training_seconds = 0.0
         self._clock = time.monotonic()
-        self.may_cut_batches = not needs_whole_batches
+        self.may_cut_batches = self._segment is not None and not needs_whole_batches
         # An evaluation draws a random number, so leaving one out changes the dropout masks, as cutting batches does.
         self._may_skip &= self.may_cut_batches
 
@@ -129,6 +129,9 @@ class Rungs:
                 step = trainer.state.global_step
                 logger.info(f"Trial {number} stops at step {step}, because its loss is no longer finite.")
             self._report(math.nan)
+            if self._segment is None:
+                self._active.was_pruned = True
+                raise PrunedTogether
             self._reach(self._next + 1, math.nan)
             self._pause()
         if self._may_skip and not (self.is_due or trainer.control.should_training_stop):
@@ -176,19 +179,15 @@ class Rungs:
         return self._active.ask_once("the score at a rung", score)
 
     def _reach(self, rungs: int, score: float) -> str:
+        if self._segment is None:
+            return "go on"
         active = self._active
         state = self._trainer.state
         pace = self._training_seconds / max(1, state.global_step - self._first_step)
         overhead = time.monotonic() - active.began - self._training_seconds
-        left = overhead + pace * (state.max_steps - state.global_step) * self._share_of_job
+        left = overhead + pace * (state.max_steps - state.global_step) * active.order.groups
         report = RungReached(active.trial.number, rungs, score, left, _state_bytes(self._trainer), self._can_widen)
         return active.ask_once("the scheduler's verdict", lambda: active.trial.reach_rung(report))
-
-    @property
-    def _share_of_job(self) -> float:
-        """Return by how much one group would be slower than those that run the trial now, at the most."""
-        job = self._active.job
-        return job.group.size / (self._active.options.ranks_per_trial or job.size)
 
     def _pause(self) -> None:
         self._active.has_paused = True

@@ -57,12 +57,13 @@ def logged_at(trainer: Trainer, step: int) -> dict[str, float]:
     return {name: value for each in evaluations for name, value in each.items() if name != "step"}
 
 
-def evaluate_silently(trainer: Trainer, ignore_keys: list[str] | None = None) -> dict[str, float]:
+def evaluate_silently(trainer: Trainer, ignore_keys: list[str] | None = None, data: object = None) -> dict[str, float]:
     """Collective: evaluate so that no callback, log or random generator learns of it."""
     with Patcher() as patcher, RandomState.preserved(trainer.args.device):
         patcher.apply(trainer, _tell_no_callback)
         patcher.set(trainer.state, "log_history", [])
-        return dict(trainer.evaluate(ignore_keys=ignore_keys))
+        given = [] if data is None else [data]
+        return dict(trainer.evaluate(*given, ignore_keys=ignore_keys))
 
 
 def _tell_no_callback(original: object, event: str, args: object, state: object, control: T, **kwargs: object) -> T:

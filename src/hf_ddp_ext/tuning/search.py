@@ -11,15 +11,17 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import BestRun, TrainOutput, default_hp_space_optuna
 
 from hf_ddp_ext import masking
-from hf_ddp_ext.log import nearest, say_once
+from hf_ddp_ext.log import logger, nearest, say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat, goals
 from hf_ddp_ext.search.coordinator.changes import Inputs
-from hf_ddp_ext.search.coordinator.dispatch import best_runs, best_trials, why_none_succeeded
 from hf_ddp_ext.search.goals import Goal
+from hf_ddp_ext.search.known import Known
 from hf_ddp_ext.search.options import Options
-from hf_ddp_ext.search.run import Known, Search
+from hf_ddp_ext.search.run import Search
+from hf_ddp_ext.search.study.describe import best_trials
+from hf_ddp_ext.search.study.results import best_runs, findings, why_none_succeeded
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
 from hf_ddp_ext.search.worker.replay_trial import ReplayTrial
 from hf_ddp_ext.trainer import calls, strategies
@@ -102,6 +104,8 @@ def hyperparameter_search(
         TrainerSession.of(trainer).searched_data = {
             name: getattr(trainer, name) for name in _DATA if getattr(trainer, name) is not data[name]
         }
+        if job.rank == 0:
+            logger.info("\n".join(findings(study)))
         return best if len(study.directions) > 1 else best[0]
 
 

@@ -11,10 +11,13 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.worker import active_trial
 from hf_ddp_ext.search.worker.replay_trial import ReplayTrial
 from hf_ddp_ext.search.worker.shared_trial import SharedTrial
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.strategies import Strategy
+from hf_ddp_ext.trainer.training import merging
 from hf_ddp_ext.tuning.checks import side_effects
 
 _DERIVED = "ddp_derived_settings"
@@ -32,6 +35,35 @@ def noting_derived(args: TrainingArguments) -> Iterator[None]:
     yield
     filled = {name: getattr(args, name) for name in unset}
     setattr(args, _DERIVED, {name: value for name, value in filled.items() if type(value) in (bool, int, float)})
+
+
+@contextmanager
+def keeping_global_batch(args: TrainingArguments) -> Iterator[None]:
+    """Surround __post_init__. In a parallel trial, raise the accumulation by the ranks that the trial lacks."""
+    active = active_trial.current()
+    if active is None or active.stands_in_for == 1:
+        yield
+        return
+    merging.raise_accumulation(args, active.stands_in_for)
+    active.cleanup.callback(merging.lower_accumulation, args)  # the arguments may outlive the trial
+    yield
+    if args.accelerator_config.split_batches:  # the batch size is then already the global one
+        merging.lower_accumulation(args)
+
+
+@contextmanager
+def _as_on_all_ranks() -> Iterator[None]:
+    """Let __post_init__ see the whole job, as it did when the user built the arguments before the search."""
+    active = active_trial.current()
+    if active is None or active.stands_in_for == 1:
+        yield
+        return
+    group = active.job.group
+    with Patcher() as patcher:
+        patcher.callback(compat.tell_accelerate, group.rank, group.size)
+        compat.tell_accelerate(group.rank, group.size * active.stands_in_for)
+        patcher.set(active, "stands_in_for", 1)
+        yield
 
 
 def argument_names(args: TrainingArguments) -> list[str]:
@@ -141,7 +173,8 @@ def _after(
     # These have been turned into plug-ins, which must not happen twice.
     sharding = {name: value for name, value in own.items() if "fsdp" in name or "deepspeed" in name}
     own.update({name: fields[name].default for name in ("fsdp", "fsdp_config", "deepspeed") if name in fields})
-    post_init(scratch)
+    with _as_on_all_ranks():
+        post_init(scratch)
     return own | sharding | {_DERIVED: getattr(args, _DERIVED, {})}
 
 

@@ -7,15 +7,17 @@ surround calls and see exceptions.
 
 import gc
 import math
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from accelerate import Accelerator
 from accelerate.utils.memory import clear_device_cache
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.log import logger
@@ -44,6 +46,8 @@ class Scoring:
     unit: Callable[[int], int | None]
     """Given this training's steps in an epoch, it returns as how many they are reported."""
     may_skip_evaluations: bool = False
+    looks_early: bool = False
+    """The pruner gets scores from early in the training, even if the trainer does not evaluate then."""
 
 
 @dataclass
@@ -83,6 +87,17 @@ def join_trial(trainer: Trainer) -> None:
     active = active_trial.current()
     if active is not None and TrainerSession.of(trainer).trial is None:
         TrialCallback(trainer, active, NumberedFolder(TrialTrainers.of(active).folders))
+
+
+def _tensorboard_folder(
+    active: ActiveTrial, args: TrainingArguments, folder: NumberedFolder | NamedFolder, wanted: str | None
+) -> str:
+    """Return the same folder after each pause, and never one that another trial has."""
+    own = Path(
+        folder.name() if isinstance(folder, NamedFolder) else os.path.relpath(args.output_dir, folder.root(args))
+    )
+    path = Path(wanted or os.path.join(args.output_dir, "runs"))
+    return active.runs.first_of(f"tensorboard {own}", str(path if own.parts[0] in path.parts else path / own))
 
 
 class TrialCallback:
@@ -134,7 +149,9 @@ class TrialCallback:
             self._has_entered = True
             self._trainers.checks.meet(trainer)
             patcher = self.cleanup.enter_context(Patcher())
-            internals.isolate_loggers(trainer, patcher)
+            internals.isolate_loggers(
+                trainer, patcher, partial(_tensorboard_folder, self._active, trainer.args, self._folder)
+            )
             if self._active.job.group.size < self._active.job.size:  # a group need not have a local rank 0
                 patcher.set(trainer.args, "save_on_each_node", False)
         self._folder.claim(trainer.args)
@@ -241,6 +258,7 @@ class TrialCallback:
                     "its rungs decide when the trial pauses. Give the callback to one trainer, or use a pruner."
                 )
             trainers.scheduled = trainer.args.output_dir
+        if active.order.segment or self.scoring.looks_early:
             self._rungs = Rungs(active, self.scoring.score_of, self.report, self.scoring.may_skip_evaluations)
         return self._rungs
 
@@ -254,6 +272,10 @@ class TrialCallback:
         self._active.report_and_prune(score, self._comparable(self._trainer.state.global_step))
         if self._rungs:
             self._rungs.offer(score)
+
+    def on_step_end(self) -> None:
+        state = self._trainer.state
+        self._active.note_step(state.global_step, state.max_steps)
 
     def on_train_end(self) -> None:
         self._loggers_are_open = False

@@ -22,9 +22,12 @@ class TrainerFolders:
     """The folders in which a trainer has trained."""
     reserved: str | None = None
     """A folder that was given out before there was a trainer, for a script that writes there too."""
+    only_root: str | None = None
+    """The folder under which all trainers save, whatever `output_dir` they have."""
 
     def next(self, root: str) -> str:
         """Collective."""
+        root = self.only_root or root
         run = self.active.folder(root, f"run-{self.active.trial.number}", records_root=True)
         folder = os.path.join(root, run, f"trainer-{len(self.roots)}")
         self.roots[folder] = root

@@ -36,9 +36,8 @@ _PROGRESS = (
 )
 
 
-def keep(strategy: Strategy, folder: Path) -> None:
-    """Collective: write the trainer's weights and progress into one file, which is whole or absent."""
-    tensors = strategy.whole_weights()
+def keep(strategy: Strategy, folder: Path, tensors: Mapping[str, object]) -> None:
+    """Write the strategy's `whole_weights` and the trainer's progress into one file, which is whole or absent."""
     if strategy.group.rank:
         return
     tensors = {name: each.detach() if isinstance(each, torch.Tensor) else each for name, each in tensors.items()}
@@ -53,6 +52,24 @@ def keep(strategy: Strategy, folder: Path) -> None:
         # torch reports a failed write as an unexpected position in its file.
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
     (folder / "partial").replace(folder / _FILE)
+
+
+def restore(strategy: Strategy, folder: Path) -> bool:
+    """Collective: give the trainer's own model what `keep` wrote. Return False, and change nothing, if that fails."""
+    trainer = strategy.trainer
+    group = strategy.group
+    saved = _read(folder / _FILE)
+    internals.align_special_tokens(trainer)
+    holders = group.all_gather_object(
+        "the best trial's weights", saved is not None and _fit(trainer.model, saved["tensors"])
+    )
+    if not (any(holders) and strategy.can_hold_best):
+        return False
+    source = holders.index(True)
+    strategy.load_whole_weights(saved["tensors"] if saved and group.rank == source else {}, source)
+    progress = group.broadcast_object("the best trial's weights", saved["progress"] if saved else "", source)
+    vars(trainer.state).update(json.loads(progress))
+    return True
 
 
 class MissingModel(nn.Module):

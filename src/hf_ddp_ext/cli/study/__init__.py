@@ -25,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("storage", metavar="STORAGE", help="a journal or SQLite file, its folder, or a database URL")
         each.add_argument("--study-name", "--study_name", metavar="NAME", help="needed if there are several studies")
     parsers["status"].add_argument("--json", action="store_true", help="print JSON, with every trial")
+    parsers["stop"].add_argument("--trial", type=int, metavar="N", help="end only this trial, and let the search go on")
     parsers["add"].add_argument("values", nargs="+", metavar="NAME=VALUE")
     parsers["report"].add_argument(
         "--output", type=Path, default=Path("report.html"), metavar="FILE.html", help="default: report.html"
@@ -44,7 +45,7 @@ def main(words: list[str]) -> int:
             if args.action == "status":
                 said = status.as_json(study) if args.json else status.as_text(study)
             elif args.action == "stop":
-                said = steering.stop(study)
+                said = steering.stop(study) if args.trial is None else steering.end_trial(study, args.trial)
             elif args.action == "add":
                 said = steering.add(study, args.values)
             else:

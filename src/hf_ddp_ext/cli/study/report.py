@@ -43,7 +43,7 @@ def write(study: optuna.Study, path: Path) -> str:
 def _page(summary: Summary) -> str:
     name = printable(summary.name)
     written = f"Written on {datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}."
-    facts = [summary.headline(), *status.about_the_best(summary), " ".join([written, *status.about_jobs(summary)])]
+    facts = [*summary.findings, summary.headline(), " ".join([written, *status.about_jobs(summary)])]
     parts = [
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         PAGE_MARK,

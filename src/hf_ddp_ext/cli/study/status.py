@@ -10,17 +10,21 @@ from tqdm import tqdm
 
 from hf_ddp_ext.cli.study.summary import RunningJob, Summary, values_of
 from hf_ddp_ext.log import name_ranks, table
-from hf_ddp_ext.search.study.describe import printable, short
+from hf_ddp_ext.search.study.describe import printable, short, step_of
+from hf_ddp_ext.search.study.records import TrialRecord
+from hf_ddp_ext.search.study.results import verdict_of
 
 FORMAT_VERSION = 1
 MOST_ROWS = 20
-_MOST_BEST = _MOST_CAUSES = 5
+_MOST_CAUSES = 5
 
 
 def as_text(study: optuna.Study) -> str:
     summary = Summary(study)
-    parts = ["\n".join([f"Study {summary.name!r}. {summary.headline()}", *about_jobs(summary)])]
-    parts.append("\n".join(about_the_best(summary)))
+    parts = [
+        "\n".join(summary.findings),
+        "\n".join([f"Study {summary.name!r}. {summary.headline()}", *about_jobs(summary)]),
+    ]
     for title, trials in (
         ("Running", summary.having("running")),
         ("Not finished", summary.having("paused", "abandoned", "waiting")),
@@ -59,18 +63,6 @@ def _about_job(job: RunningJob) -> str:
     return f"A job is running on {printable(job.host)} (process {job.pid}): {done}{left}."
 
 
-def about_the_best(summary: Summary) -> list[str]:
-    """The values are given in full, so that they can be copied."""
-    lines = []
-    for trial in summary.best[:_MOST_BEST]:
-        values = printable(", ".join(f"{name}={value}" for name, value in trial.params.items()))
-        scores = ", ".join(f"{score:.6g}" for score in trial.values)
-        lines.append(f"Best: trial {trial.number} scored {scores}" + (values and f" with {values}"))
-    if len(summary.best) > _MOST_BEST:
-        lines.append(f"{len(summary.best) - _MOST_BEST} more trials are on the Pareto front.")
-    return lines or ["No trial is complete yet."]
-
-
 def about_failures(summary: Summary) -> list[str]:
     return [
         f"{len(numbers)} x {short(cause, 200)} ({short(name_ranks(numbers, 'trial'))})"
@@ -87,7 +79,7 @@ def as_json(study: optuna.Study) -> str:
             "state": summary.states[trial.number],
             "values": trial.values,
             "params": values_of(trial),
-            "step": trial.last_step,
+            "step": step_of(trial),
             "seconds": summary.seconds_of(trial),
         }
 
@@ -98,6 +90,8 @@ def as_json(study: optuna.Study) -> str:
         "directions": [direction.name.lower() for direction in summary.directions],
         "counts": summary.counts(),
         "best": [about(trial) for trial in summary.best],
+        "command": TrialRecord.of(summary.best[0]).command if summary.best else None,
+        "verdict": verdict_of(study) if summary.best else None,
         "running": [about(trial) for trial in summary.having("running")],
         "failures": [{"cause": cause, "trials": numbers} for cause, numbers in summary.failures().items()],
         "jobs": [asdict(job) for job in summary.jobs],

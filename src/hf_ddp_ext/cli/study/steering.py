@@ -10,10 +10,11 @@ from optuna.trial import TrialState
 
 from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.cli.study.summary import running_jobs
-from hf_ddp_ext.log import nearest
+from hf_ddp_ext.log import name_ranks, nearest
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.study import choices, jobs
 from hf_ddp_ext.search.study.describe import printable
+from hf_ddp_ext.search.study.records import TrialRecord
 
 
 def stop(study: optuna.Study) -> str:
@@ -27,6 +28,17 @@ def stop(study: optuna.Study) -> str:
         " Plain Optuna workers cannot be stopped from here." if study.get_trials(False, [TrialState.RUNNING]) else ""
     )
     return f"No job is running, so there is nothing to stop.{plain}"
+
+
+def end_trial(study: optuna.Study, number: int) -> str:
+    running = [trial.number for trial in study.get_trials(False, [TrialState.RUNNING]) if TrialRecord.of(trial).job]
+    if number not in running or not running_jobs(study):
+        others = (
+            f"Running: {name_ranks(running, 'trial')}." if running and running_jobs(study) else "No job runs any trial."
+        )
+        raise UsageError(f"Trial {number} is not running. {others}")
+    jobs.ask_to_end_trial(study, number)
+    return f"Trial {number} will end within a few seconds, or if it is paused when it goes on. The search goes on."
 
 
 def add(study: optuna.Study, words: list[str]) -> str:

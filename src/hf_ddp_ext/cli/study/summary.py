@@ -14,8 +14,9 @@ from optuna.trial import FrozenTrial, TrialState
 from hf_ddp_ext import masking
 from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.search.study import jobs, recovery
-from hf_ddp_ext.search.study.describe import best_trials, short
-from hf_ddp_ext.search.study.records import TrialRecord
+from hf_ddp_ext.search.study.describe import best_trials, short, step_of
+from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
+from hf_ddp_ext.search.study.results import findings
 
 STATES = ("complete", "pruned", "failed", "interrupted", "running", "paused", "abandoned", "waiting")
 _PLACE = re.compile(r"^Rank \d+ on \S+ failed in .*?: ")
@@ -51,7 +52,11 @@ class Summary:
     def __init__(self, study: optuna.Study) -> None:
         self.name = study.study_name
         self.directions = study.directions
-        best = [trial.number for trial in best_trials(study)]
+        try:
+            self.findings = findings(study)
+        except ValueError as error:  # a newer release has written it
+            raise UsageError(str(error)) from None
+        best = [] if StudyRecord.of(study).no_winner else [trial.number for trial in best_trials(study)]
         self.trials = study.get_trials(deepcopy=False)
         self.best = [trial for trial in self.trials if trial.number in best]
         self.jobs = running_jobs(study)
@@ -126,7 +131,7 @@ class Summary:
             values = values_of(trial)
             seconds = self.seconds_of(trial)
             scores = [short(score) for score in scores_of(trial)] or [""] * len(self.metrics)
-            progress = ["" if number is None else f"{number:.0f}" for number in (trial.last_step, seconds)]
+            progress = ["" if number is None else f"{number:.0f}" for number in (step_of(trial), seconds)]
             cells = [short(values[name]) if name in values else "" for name in names]
             remark = "best" if trial.number in best else short(cause_of(trial), 70) if state == "failed" else ""
             rows.append([str(trial.number), state, *scores, *progress, *cells, remark])

@@ -10,7 +10,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hf_ddp_ext.patching import apply_for_good, when_imported
 from hf_ddp_ext.trainer.fields import DDPFields
@@ -18,10 +18,12 @@ from hf_ddp_ext.trainer.fields import DDPFields
 if TYPE_CHECKING:
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
-before_arguments: list[Callable[[], None]] = []
-"""Functions to call whenever the script is about to set up training arguments."""
+before_arguments: list[Callable[["TrainingArguments"], None]] = []
+"""Functions to call with each object of training arguments, before its `__post_init__`."""
 after_trainer: list[Callable[["Trainer"], None]] = []
 """Functions to call with each trainer that the script has built."""
+before_training: list[Callable[["Trainer", Callable[[], Any]], Any]] = []
+"""Functions that surround each `train()`. They get the trainer and the call."""
 
 _IS_OURS = "hf_ddp_ext_was_added"
 
@@ -39,13 +41,12 @@ def _patch_arguments(base: type["TrainingArguments"]) -> None:
     for cls in _with_subclasses(base):
         if not issubclass(cls, DDPFields):
             _add_fields(cls)
-            _wrap_post_init(cls)
+        _wrap_post_init(cls)
     base.__annotations__ = inspect.get_annotations(base) | typing.get_type_hints(DDPFields)
 
     def init_subclass(cls: type["TrainingArguments"], **options: object) -> None:
         super(base, cls).__init_subclass__(**options)
-        if not issubclass(cls, DDPFields):
-            _wrap_post_init(cls)
+        _wrap_post_init(cls)
 
     base.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
 
@@ -80,14 +81,17 @@ def _post_init(
     cls: type["TrainingArguments"], original: Callable[..., None], args: "TrainingArguments", *rest: object
 ) -> None:
     """Each class is wrapped and only the outermost wrapper acts, which is where the mixin would stand."""
-    for listener in before_arguments:
-        listener()
     if type(args).__post_init__ is not cls.__post_init__:
         original(args, *rest)
         return
+    for listener in before_arguments:
+        listener(args)
     from hf_ddp_ext import arguments
 
-    arguments.post_init(args, lambda: original(args, *rest))
+    if isinstance(args, DDPFields):  # the mixin does it
+        original(args, *rest)
+    else:
+        arguments.post_init(args, lambda: original(args, *rest))
 
 
 def _is_ddp_callback(callback: "TrainerCallback | type") -> bool:
@@ -106,8 +110,20 @@ def _add_our_callback(original: Callable[..., None], *args: "Trainer", **kwargs:
         setattr(added, _IS_OURS, True)
         call.arguments["callbacks"] = [added, *callbacks]
     original(*call.args, **call.kwargs)
+    cls = type(args[0])
+    if before_training and not hasattr(cls.train, _IS_OURS):
+        apply_for_good(cls, functools.partial(_train, cls))
+        setattr(cls.train, _IS_OURS, True)
     for listener in after_trainer:
         listener(args[0])
+
+
+def _train(cls: type["Trainer"], original: Callable[..., Any], trainer: "Trainer", *args: object, **kw: object) -> Any:
+    """It is put on the trainer's own class, so that it stands outside a subclass's `train`."""
+    call: Callable[[], Any] = functools.partial(original, trainer, *args, **kw)
+    for surround in before_training if type(trainer).train is cls.train else ():
+        call = functools.partial(surround, trainer, call)
+    return call()
 
 
 def _add_callback(original: Callable[..., None], trainer: "Trainer", callback: "TrainerCallback | type") -> None:

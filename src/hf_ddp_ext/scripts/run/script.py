@@ -1,15 +1,16 @@
 """Running a script or module in this process, as `python SCRIPT` or `python -m MODULE` would."""
 
+import ast
 import builtins
-import functools
 import importlib.util
 import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 
 from hf_ddp_ext.errors import SetupError
@@ -34,6 +35,18 @@ class Script:
         """The folder that Python puts first on the import path."""
         return os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.name))
 
+    @property
+    def path(self) -> Path | None:
+        """The file with its code, if that can be found without importing anything."""
+        stems = [Path(self.name)]
+        if self.is_module:
+            package, *rest = self.name.split(".")
+            spec = importlib.machinery.PathFinder.find_spec(package, [self.home]) or importlib.util.find_spec(package)
+            places = spec.submodule_search_locations or [os.path.splitext(spec.origin or "")[0]] if spec else []
+            stems = [Path(place, *rest) for place in places]
+        files = [file for stem in stems for file in (stem, Path(f"{stem}.py"), stem / "__main__.py")]
+        return next((Path(os.path.abspath(file)) for file in files if file.is_file()), None)
+
     def check(self) -> None:
         """Raise SetupError if it does not exist. Nothing is imported, so a module's package is all that is checked."""
         package = self.name.partition(".")[0]
@@ -41,6 +54,10 @@ class Script:
             raise SetupError(
                 f"{self.name!r} stands where the Python script should be. Name the script first, and then its "
                 "arguments. A sweep file goes before the script: hf-ddp sweep SWEEP.yaml SCRIPT."
+            )
+        if not self.is_module and self.name.lower().endswith((".sh", ".bash", ".bat", ".ps1")):
+            raise SetupError(
+                f"{self.name!r} is a shell script, which we cannot see into. Name the Python script that it runs."
             )
         if self.is_module and self.name.endswith(".py") and os.path.isfile(self.name):
             raise SetupError(f"{self.name!r} is a file, and not a module's name. Name it without -m.")
@@ -51,19 +68,31 @@ class Script:
         ):
             raise SetupError(f"There is no module called {self.name!r}. Name a file without -m.")
 
-    def run(self, arguments: Sequence[str]) -> None:
-        """Run it as a new `__main__`, which stays in place afterwards for threads and exit handlers."""
+    def run(
+        self,
+        arguments: Sequence[str],
+        rewrite: Callable[[ast.Module], None] | None = None,
+        names: Mapping[str, object] | None = None,
+    ) -> None:
+        """Run it as a new `__main__`, which stays in place afterwards for threads and exit handlers.
+
+        `rewrite` may change its syntax tree, and `names` are the globals that the changes need.
+        """
         sys.argv[:] = [self.name, *arguments]
-        _put_first_on_path(self.home)
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = self.home  # in place of this command's own folder
         if not self.is_module and pkgutil.get_importer(self.name):  # a folder or an archive with a __main__.py
             runpy.run_path(self.name, run_name="__main__")
             return
         # runpy would take __main__ away again, and for a file would make sys.argv[0] and __file__ the same.
         main = self._module() if self.is_module else self._file()
-        vars(main).update(__name__="__main__", __builtins__=builtins)
+        vars(main).update(__name__="__main__", __builtins__=builtins, **names or {})
         if isinstance(main.__loader__, SourceFileLoader):  # as Python does, without a cached copy
             loader = main.__loader__
-            code = loader.source_to_code(loader.get_data(loader.path), loader.path)
+            tree = ast.parse(loader.get_data(loader.path), loader.path)
+            if rewrite:
+                rewrite(tree)
+            code = compile(tree, loader.path, "exec", dont_inherit=True)
         else:
             code = main.__loader__.get_code(main.__spec__.name)  # type: ignore[union-attr]
         sys.modules["__main__"] = main
@@ -95,10 +124,3 @@ def _find(name: str) -> ModuleSpec:
         return spec
     known = [f"{package}.{each.name}" for each in pkgutil.iter_modules(places or [])]
     raise SystemExit(f"There is no module called {name!r}.{nearest(name, known)}")
-
-
-@functools.cache
-def _put_first_on_path(folder: str) -> None:
-    """It takes the place of this command's own folder. Only once, since a script's imports may add to the path."""
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = folder

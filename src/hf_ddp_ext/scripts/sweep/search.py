@@ -1,224 +1,350 @@
-"""A sweep, as each rank runs it: check the script, open the study, call `optimize`, and print the result."""
+"""A sweep, as each agent runs it: probe the script, open the study, search, judge, and leave the winner's files."""
 
-import gc
+import json
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy.exc import SQLAlchemyError
 
 from hf_ddp_ext.distributed import compat, start
-from hf_ddp_ext.errors import Preempted, SearchRefused, SetupError
-from hf_ddp_ext.log import logger
+from hf_ddp_ext.environments import detect
+from hf_ddp_ext.errors import Preempted, SearchRefused, SetupError, StorageError
+from hf_ddp_ext.log import logger, table
 from hf_ddp_ext.monitor import job as jobs
-from hf_ddp_ext.optimization import optimize
-from hf_ddp_ext.scripts.run import hooks
+from hf_ddp_ext.scripts.agent.supervisor import Agent
+from hf_ddp_ext.scripts.run.flags import Value, as_text
 from hf_ddp_ext.scripts.run.script import Script
-from hf_ddp_ext.scripts.sweep import changes, probe, result, sampling
-from hf_ddp_ext.scripts.sweep.file import SweepFile
-from hf_ddp_ext.scripts.sweep.parameters import Choices
+from hf_ddp_ext.scripts.run.source import Source
+from hf_ddp_ext.scripts.sweep import changes, checking, guards, opening
+from hf_ddp_ext.scripts.sweep.ledger import Ledger, relative
+from hf_ddp_ext.scripts.sweep.objective import Draw, ScriptObjective
+from hf_ddp_ext.scripts.sweep.opening import Flags
 from hf_ddp_ext.scripts.sweep.record import FirstFailures, Record
-from hf_ddp_ext.search.coordinator.progress import quiet_optuna
+from hf_ddp_ext.scripts.sweep.setting import Setting
+from hf_ddp_ext.scripts.sweep_file import sampling
+from hf_ddp_ext.scripts.sweep_file.file import SweepFile, is_constant
+from hf_ddp_ext.scripts.sweep_file.parameters import Stored
+from hf_ddp_ext.scripts.task import Final, Inputs, Result
+from hf_ddp_ext.search.known import Known
 from hf_ddp_ext.search.options import Options
-from hf_ddp_ext.search.study import storage
+from hf_ddp_ext.search.run import Search
+from hf_ddp_ext.search.study import results
 from hf_ddp_ext.search.study.describe import best_trials
-from hf_ddp_ext.search.study.journal_file import journal
+from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
+from hf_ddp_ext.search.worker.shared_trial import SharedTrial
 
-JOURNAL = "study.log"
-DEFAULT_OUTPUT_DIR = "trainer_output"  # Trainer's own
-
-
-@dataclass
-class Flags:
-    """The flags of `hf-ddp sweep` that are not the launcher's."""
-
-    storage: str | None
-    study_name: str | None
-    ranks_per_trial: int | None
-    scheduler: str | None
-    count: int | None
-    allow_changes: bool
+T = TypeVar("T")
 
 
 class Sweep:
-    """One job's part of a sweep."""
+    """One agent's part of a sweep. Only rank 0 has the study. `Tune` overrides how the trials are chosen."""
 
-    def __init__(self, script: Script, file: SweepFile, flags: Flags) -> None:
+    def __init__(
+        self, script: Script, file: SweepFile, flags: Flags, earlier: Sequence[Mapping[str, object]] = ()
+    ) -> None:
+        """`earlier` has the values of `--start-from`."""
         self._script = script
         self._file = file
         self._flags = flags
-        self._output_flag: str | None = None
-        self._output_dir: str | None = None
-        self._study: optuna.Study | None = None
-        """Only rank 0 has it."""
+        self._earlier = earlier
         self._failures = FirstFailures()
+        self._is_open = False
 
     def run(self) -> int:
         """Collective. Return the exit code, which is the same on all ranks."""
-        hooks.install()
-        start.start_group_if_launched()
+        if place := detect.detect(os.environ):
+            start.start_group(place, True, "gloo", 1800, start.join_timeout(None), is_quiet=True)
         self._job = job = jobs.current()
         if job.size > 1:
             job.configure(None, compat.default_timeout())
+        self._size = self._flags.ranks_per_trial or job.size
         try:
-            with compat.keeping_default_group():
-                self._search()
-            code = self._conclude() if job.rank == 0 else 0
-        except SetupError as error:
+            with job.call("the sweep"):
+                code = self._run()
+        except (SetupError, SearchRefused, StorageError) as error:
             code = 2
             if job.rank == 0:
-                logger.error(str(error))
-        except SearchRefused:
-            code = 2
-            if self._study:
+                logger.error(
+                    getattr(getattr(error, "report", None), "cause", "").rpartition("SearchRefused: ")[2] or str(error)
+                )
+            if self._is_open and not isinstance(error, StorageError):
                 self._failures.forgive(self._study)
-                logger.error(f"The error above has stopped the sweep. {self._how_to_retry(self._study)}")
         except (Preempted, KeyboardInterrupt):
-            if self._study:
-                self._print_best(self._study)
-                logger.warning("The sweep was interrupted. Run the same command to go on with it.")
+            if self._is_open:
+                self._print_findings()
+                logger.warning(
+                    "The sweep was interrupted. Run the same command to go on, and to get the winner's files."
+                )
             raise
-        if job.size == 1:
-            return code
         with job.call("the end of the sweep"):  # a launcher would end rank 0 before it has spoken
             return job.group.broadcast_object("the sweep's exit code", code)
 
-    def _search(self) -> None:
+    def _run(self) -> int:
         job = self._job
-        file = self._file
-        flags = self._flags
-        size = flags.ranks_per_trial
-        if size and job.size % size:
+        if job.size % self._size:
             divisors = ", ".join(str(each) for each in range(1, job.size + 1) if job.size % each == 0)
-            raise SetupError(f"--ranks-per-trial {size} does not divide the job's {job.size} ranks. Use {divisors}.")
-        with job.call("the start of the sweep"):
-            try:
-                findings = self._probe()
-                problem = ""
-                limits = self._open_study(job.progress) if job.rank == 0 else {}
-            except SetupError as error:
-                problem = str(error)
-            problems = job.group.all_gather_object("the check of the script and the study", problem)
-        if any(problems):
-            raise SetupError(next(filter(None, problems)))
-        from hf_ddp_ext.scripts.sweep.trial import (
-            Objective,  # only now, so that the script is the first to import transformers
-        )
-
-        stops_early = bool(file.hyperband or flags.scheduler)
-        objective = Objective(self._script, file, findings, self._output_flag, os.path.abspath(self._root), stops_early)
-        # A script's globals are a cycle that holds its model. Frozen, the libraries' objects need not be examined.
-        gc.collect()
-        gc.freeze()
-        optimize(
-            objective,
-            study=self._study,
-            direction=file.metric.goal,
-            ranks_per_trial=size,
-            catch=(Exception,),
-            gc_after_trial=True,
-            allow_changes=True,  # a sweep compares its script and its files itself
-            callbacks=[self._failures, self._stop_at_target],
-            scheduler=flags.scheduler,
-            **limits,
-        )
-
-    @property
-    def _root(self) -> str:
-        return os.path.expanduser(self._output_dir or DEFAULT_OUTPUT_DIR)  # as Trainer does
-
-    def _probe(self) -> probe.Findings:
-        """Also find the flag that names the script's output folder, and take it out of the fixed ones."""
-        file = self._file
-        command = self._file.command
-        for flag in probe.OUTPUT_FLAGS:
-            in_file = file.parameters.pop(flag[2:], None)
-            given = command.take_flag(command.dashes + flag[2:])
-            if given or isinstance(in_file, Choices):
-                self._output_flag, self._output_dir = command.dashes + flag[2:], given or str(in_file.at(0))  # type: ignore[union-attr]
-        self._job.position.mark("the script, up to where it parses its flags")
-        findings = probe.probe(self._script, file, [f"{self._output_flag}={self._root}"] if self._output_flag else [])
-        if self._output_flag is None:
-            self._output_flag = next((flag for flag in probe.OUTPUT_FLAGS if flag in findings.flags), None)
-            self._output_dir = findings.default_output_dir and str(findings.default_output_dir)
-        if not findings.flags and self._job.rank == 0:
-            logger.warning(f"The flags of {self._script.name} could not be checked, as it does not use argparse.")
-        return findings
-
-    def _open_study(self, progress: Callable[[], None]) -> dict[str, int | None]:
-        """Return the limits on the number of trials, as `optimize` takes them."""
-        file = self._file
-        flags = self._flags
-        place = flags.storage or os.path.join(self._root, JOURNAL)
-        options = Options(
-            storage=place if "://" in place else Path(place).expanduser().absolute(),
-            study_name=flags.study_name or file.name,
-            direction=file.metric.goal,
-            sampler=sampling.sampler_for(file),
-            pruner=sampling.pruner_for(file),
-            load_if_exists=True,
-        )
-        try:
-            with quiet_optuna():
-                study = storage.open_study(options, progress)
-                if changes.with_other_values(study, file) and changes.has_only_false_starts(study):
-                    logger.info("The file's values have changed and no trial has worked, so the study begins again.")
-                    holder = place if "://" in place else journal(Path(place))
-                    optuna.delete_study(study_name=study.study_name, storage=holder)
-                    study = storage.open_study(options, progress)
-            forgiven = Record.of(study).false_starts
-        except (ValueError, OSError, ImportError, SQLAlchemyError) as error:
             raise SetupError(
-                f"The study cannot be opened. {error} (The flags are --storage and --study-name.)"
-            ) from None
-        changes.check(study, self._script, file, flags.allow_changes)
-        self._study = study
-        trials = study.get_trials(deepcopy=False)
-        left = None if file.run_cap is None else file.run_cap + len(forgiven)
-        count = flags.count
+                f"--ranks-per-trial {self._size} does not divide the job's {job.size} ranks. Use {divisors}."
+            )
+        self._setting = setting = Setting(self._script, self._file, job.size)
+        source = Source(self._script)
+        with closing(Agent(job, source)) as self._agent:
+            probed = setting.probe(job, self._agent, source, self._size, self._flags.trial_timeout)
+            self._on_rank_0(self._say_plan, self._prepare())
+            if self._flags.dry_run:
+                self._on_rank_0(self._say_commands)
+                return 0
+            setting.root, outputs = self._on_rank_0(self._open, probed)
+            stops_early = bool(self._file.hyperband or self._flags.scheduler)
+            self._objective = ScriptObjective(setting, self._agent, outputs, stops_early)
+            self._search()
+            if not self._on_rank_0(self._has_winner):
+                return 1
+            self._check_on_fresh_seeds()
+            has_files = self._leave_files()
+        self._on_rank_0(self._print_findings)
+        return 0 if has_files and not self._on_rank_0(lambda: self._failures.has_stopped) else 1
+
+    def _on_rank_0(self, action: Callable[..., T], *args: object) -> T:
+        """Collective: return what `action` returns on rank 0. If it raises there, all ranks do."""
+        own = action(*args) if self._job.rank == 0 else None
+        return self._job.group.broadcast_object("the study", own)  # type: ignore[return-value]
+
+    # Before the trials.
+
+    def _prepare(self) -> list[str]:
+        """Settle what depends on the probe, and return the lines that say so."""
+        findings = self._setting.findings
+        metric = self._file.metric
+        metric.settle_goal(findings.best_metric)
+        lines = (
+            [table([(name, f"goes to {route}") for name, route in findings.routes.items()])] if findings.routes else []
+        )
+        if findings.has_eval_dataset or not metric.may_be_of_validation:
+            return lines
+        if findings.evaluates_other_data and self._flags.scheduler:
+            raise SetupError(
+                "--scheduler evaluates during training, so the script must give its Trainer an eval_dataset."
+            )
+        if findings.evaluates_other_data:
+            return lines
+        if findings.why_no_holdout is None:
+            return [
+                *lines,
+                "The script has no evaluation data, so a tenth of its training rows are held out in every trial.",
+            ]
+        if metric.canonical_name.startswith("eval_"):
+            raise SetupError(
+                f"{self._script.name} has no evaluation data, and {findings.why_no_holdout}. Give its Trainer an "
+                "eval_dataset, or name a metric that it logs in training, such as train/reward or train/loss."
+            )
+        return lines
+
+    def _say_plan(self, lines: list[str]) -> None:
+        if lines:
+            logger.info("\n".join([f"In {self._script.name}:", *lines]))
+
+    def _say_commands(self) -> None:
+        for values in sampling.first_values(self._file, self._flags.seed):
+            show(self._setting.command_for(values, self._setting.root))
+
+    def _pruner(self) -> optuna.pruners.BasePruner:
+        return sampling.pruner_for(self._file)
+
+    def _open(self, probed: Result) -> tuple[str, list[str]]:
+        """Return the folder of the trials, and the script's known outputs."""
+        setting = self._setting
+        self._study = study = opening.open_study(setting, self._flags, self._pruner(), self._job.progress)
+        self._is_open = True
+        self._ledger = Ledger(study)
+        self._ledger.note_inputs(Inputs(probed.read, probed.made))
+        record = Record.of(study)
+        if setting.takes_output_dir:
+            return setting.root, record.outputs
+        Record.update(study, root=record.root or relative(setting.root))  # a script may put the time in its name
+        return os.path.abspath(record.root or setting.root), record.outputs
+
+    # The trials.
+
+    def _draw(self, trial: SharedTrial) -> Draw:
+        return Draw(sampling.values_of(self._file, partial(sampling.suggest, trial)))
+
+    def _arrange(self, options: Options, known: Known) -> int | None:
+        """On rank 0: set the limits of this command, and return how many trials it will run, if that is known."""
+        study, file = self._study, self._file
+        self._queue_earlier()
+        options.n_trials = self._flags.count
+        options.max_trials = None if file.run_cap is None else file.run_cap + len(Record.of(study).false_starts)
+        begun = sum(each.state != TrialState.WAITING and not TrialRecord.of(each).replaced for each in study.trials)
+        limits = [options.n_trials, None if options.max_trials is None else options.max_trials - begun]
+        limits += [study.sampler.trials_left(study)] if isinstance(study.sampler, sampling.GridSampler) else []
+        left = min((each for each in limits if each is not None), default=None)
         if any(file.metric.is_reached_by(trial.values[0]) for trial in best_trials(study)):
             logger.info(f"The target of {file.metric.target:g} has been reached, so no new trial starts.")
-            count = 0
-        elif count is None and left is None and file.method != "grid":
+            options.n_trials = 0
+        elif options.max_trials is not None and begun + (options.n_trials or 1) > options.max_trials:
+            logger.info(
+                f"The file's run_cap of {file.run_cap} leaves room for {max(0, left or 0)} more trials. Raise it for more."
+            )
+        elif left is None:
             logger.info("With neither run_cap nor --count, the sweep goes on until `hf-ddp study stop` or Ctrl-C.")
-        where = "its database" if "://" in place else place  # a URL may hold a password
-        logger.info(f"{'Going on with' if trials else 'Starting'} the study {study.study_name!r} in {where}.")
-        return {"n_trials": count, "max_trials": left}
+        return left
 
-    def _stop_at_target(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        if (
-            trial.value is not None
-            and trial.state == TrialState.COMPLETE
-            and self._file.metric.is_reached_by(trial.value)
-        ):
+    def _queue_earlier(self) -> None:
+        """A value that this file does not search, or that lies outside its range, is left to the sampler."""
+        searched = self._file.searched
+        for values in self._earlier if not self._study.get_trials(deepcopy=False) else ():
+            usable = {name: value for name, value in values.items() if name in searched and searched[name].holds(value)}  # type: ignore[arg-type]
+            usable = {name: value for name, value in usable.items() if sampling.is_on_grid(searched[name], value)}  # type: ignore[arg-type]
+            if usable:
+                self._study.enqueue_trial(usable, skip_if_exists=True)
+            else:
+                logger.warning(f"--start-from: none of {values} lies in this file's ranges, so they are not tried.")
+
+    def _options(self, **more: Any) -> Options:
+        flags = self._flags
+        options = Options(direction=self._file.metric.goal, ranks_per_trial=self._size, catch=(Exception,), **more)
+        return replace(options, trial_timeout=flags.trial_timeout, allow_changes=flags.allow_changes)
+
+    def _search(self) -> None:
+        flags = self._flags
+        options = self._options(scheduler=flags.scheduler, keep_checkpoints=flags.keep_checkpoints)
+        known = Known(has_table=True)
+        if self._job.rank == 0:
+            options.study = self._study
+            known.serve = self._ledger.serve
+            left = self._arrange(options, known)
+            most_kept = self._job.size // self._size + 1 if flags.keep_checkpoints == "best" else None
+            # Under the scheduler, few trials get far enough to save much.
+            disk = guards.DiskCheck(left and (left // 8 if flags.scheduler else left - 1), most_kept)
+            options.callbacks = [guards.show_failure, self._failures, self._after_trial, disk]
+        search = Search(self._job, options)
+        search.run(self._objective.drawing_by(self._draw), known)
+        search.raise_if_unfinished()
+
+    def _after_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
+        guards.refuse_if_all_alike(study, self._file, is_over=False)
+        if trial.state == TrialState.COMPLETE and self._file.metric.is_reached_by(trial.values[0]):
             study.stop()
 
-    def _conclude(self) -> int:
-        assert self._study is not None
-        failures = self._failures
-        best = best_trials(self._study)
-        if failures.has_stopped or (failures.trials and not best):
-            failures.forgive(self._study)
-            first = failures.trials[0].user_attrs
-            logger.error(
-                f"{first.get('traceback') or first.get('failure')}\nThe sweep has stopped, because this command's "
-                f"first {len(failures.trials)} trial(s) all failed. The first one's error is above. These trials do "
-                f"not count toward run_cap or the grid. {self._how_to_retry(self._study)}"
+    def _has_winner(self) -> bool:
+        study, failures = self._study, self._failures
+        guards.refuse_if_all_alike(study, self._file, is_over=True)
+        if failures.has_stopped or (failures.trials and not best_trials(study)):
+            failures.forgive(study)
+            also = (
+                ""
+                if changes.has_only_false_starts(study)
+                else " If you change a list of values, also pass --study-name."
             )
-        self._print_best(self._study)
-        return 0 if best and not failures.has_stopped else 1
+            logger.error(
+                f"The sweep has stopped, because this command's first {len(failures.trials)} trial(s) all failed. They "
+                f"do not count toward run_cap or the grid. Correct the error above, and run the command again.{also}"
+            )
+        elif not best_trials(study):
+            logger.error(results.why_none_succeeded(study))
+        return bool(best_trials(study))
 
-    @staticmethod
-    def _how_to_retry(study: optuna.Study) -> str:
-        also = (
-            "" if changes.has_only_false_starts(study) else " If you change a list of values, also pass --study-name."
+    # After the trials.
+
+    def _constants(self) -> dict[str, Value]:
+        return {name: each.restore(each.at(0)) for name, each in self._file.parameters.items() if is_constant(each)}  # type: ignore[arg-type]
+
+    def _values_of(self, trial: FrozenTrial) -> dict[str, Value]:
+        """Return the values that a trial had, although the file may no longer search all of them."""
+        searched = self._file.searched
+        own = {
+            name: searched[name].restore(value) if name in searched else _decoded(value)
+            for name, value in trial.params.items()
+        }
+        return self._constants() | own
+
+    def _seeds(self) -> int:
+        """On rank 0: return the most fresh seeds that each side of the verdict gets."""
+        return self._flags.seeds or 0
+
+    def _check_on_fresh_seeds(self) -> None:
+        seeds = self._on_rank_0(self._seeds)
+        if not seeds:
+            return
+        values = self._on_rank_0(lambda: self._values_of(self._study.best_trial))
+        options, known = (
+            self._options(pruner=optuna.pruners.NopPruner(), show_progress_bar=False),
+            Known(is_silent=True),
         )
-        return f"Correct the error, and run the command again.{also}"
+        if self._job.rank == 0:
+            checks = checking.Checks(self._study, self._study.best_trial.number, self._file.metric, seeds)
+            options.callbacks = [checks.note]
+            known.plan = checks.plan
+            known.serve = self._ledger.serve
+        search = Search(self._job, options)
+        search.run(self._objective.drawing_by(lambda trial: checking.draw(trial, values, self._constants())), known)
+        search.raise_if_unfinished()
+        if self._job.rank == 0:
+            checks.conclude()
 
-    def _print_best(self, study: optuna.Study) -> None:
-        output = [f"{self._output_flag}={os.path.join(self._root, 'best')}"] if self._output_flag else []
-        for best in best_trials(study):
-            result.show(best, self._script, self._file, output, self._job.size)
+    def _chosen(self) -> tuple[FrozenTrial, dict[str, Value]]:
+        """On rank 0: return the trial whose files the script should leave, and the values to run it with."""
+        return self._study.best_trial, self._values_of(self._study.best_trial)
+
+    def _final_run(self) -> tuple[list[int], dict[str, Value], str, list[str]] | None:
+        """Return None if the script's files are the chosen trial's already."""
+        trial, values = self._chosen()
+        record, own = Record.of(self._study), TrialRecord.of(trial)
+        stamp = [trial.number, len(self._study.get_trials(deepcopy=False)), sum(map(len, record.checks.values()))]
+        if record.final_run == stamp and all(map(os.path.exists, record.outputs[:20])):
+            return None
+        folder = os.path.join(self._setting.root, own.folders[0] if own.folders else f"run-{trial.number}")
+        return stamp, values, folder, [] if record.writes_in_training else own.models
+
+    def _leave_files(self) -> bool:
+        """Collective: run the script once more, so that all that it saves or pushes is the chosen trial's."""
+        job, setting = self._job, self._setting
+        if (wanted := self._on_rank_0(self._final_run)) is None:
+            return True
+        stamp, values, folder, models = wanted
+        holders = job.group.all_gather_object("the winner's weights", bool(models) and all(map(os.path.isdir, models)))
+        members = max(setting.groups(self._agent, self._size), key=lambda group: any(holders[rank] for rank in group))
+        if job.rank == 0:
+            how = "with its weights in place of training" if any(holders) else "and it trains again"
+            logger.info(f"The script runs once more for trial {stamp[0]}, {how}, to write its files.")
+        result = self._agent.run(
+            setting.task(Final(models, setting.root), values, folder, setting.root, self._size), members
+        )
+        if result.end == "preempted":
+            raise Preempted
+        if job.rank == 0 and result.report:
+            tail = "\n".join(result.report.traceback.splitlines()[-20:])
+            logger.error(
+                f"{tail}\nThat run has failed, so the script's own files may be another trial's. {result.report.cause}"
+            )
+        elif job.rank == 0:
+            Record.update(self._study, final_run=stamp)
+            StudyRecord.update(self._study, model=result.model_folder and [stamp[0], relative(result.model_folder)])
+        return result.report is None
+
+    def _print_findings(self) -> None:
+        record = Record.of(self._study)
+        causes = [f"held out {record.held_out} of the training rows"] if record.held_out else []
+        causes += ["seeded what the script draws before it sets a seed"] if record.drew_unseeded else []
+        caveat = [f"The sweep has {' and '.join(causes)}, so that command's score will differ."] if causes else []
+        show("\n".join([*results.findings(self._study), *(caveat if best_trials(self._study) else [])]))
+
+
+def _decoded(stored: Stored) -> Value:
+    """A study holds a list as JSON text."""
+    with suppress(ValueError):
+        if isinstance(stored, str) and isinstance(value := json.loads(stored), list) and as_text(value) == stored:
+            return value
+    return stored
+
+
+def show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # a pipe on Windows cannot take every character
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -76,7 +76,7 @@ class Changes:
             raise StudyRefused(
                 f"The study {self._study.study_name!r} was begun before a change to {' and '.join(changed)}, so its "
                 "scores cannot be compared with new ones. Pass another study_name to begin a new study, or "
-                "allow_changes=True to go on with this one."
+                "allow_changes=True to go on with this one (for a sweep, --study-name or --allow-changes)."
             )
         self._check_shards(inputs)
         self._own.append(inputs)

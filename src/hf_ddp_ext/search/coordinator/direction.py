@@ -40,7 +40,8 @@ def _recognize(score: float, metrics: Mapping[str, float]) -> Goal:
 class Direction:
     """Hears what the trials' scores are, says so once, and turns the study or refuses where they do not fit it."""
 
-    def __init__(self, study: optuna.Study, options: Options, recognize: Recognizer | None) -> None:
+    def __init__(self, study: optuna.Study, options: Options, recognize: Recognizer | None, is_silent: bool) -> None:
+        self._is_silent = is_silent
         self._study = study
         self._has_scheduler = options.scheduler is not None
         is_chosen_study = options.study is not None and directions_of(study) != ["minimize"]
@@ -111,7 +112,8 @@ class Direction:
         ways = ", ".join(f"{direction}s" for direction in directions_of(self._study))
         is_guess = not self._is_given and goal.higher_is_better is None
         hint = " If higher is better, pass direction='maximize'." if is_guess else ""
-        logger.info(f"The search {ways} {goal.name}.{hint}")
+        if not self._is_silent:
+            logger.info(f"The search {ways} {goal.name}.{hint}")
 
     def _compare(self) -> None:
         score = self._score

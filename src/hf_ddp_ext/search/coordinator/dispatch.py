@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -19,12 +19,13 @@ from hf_ddp_ext.monitor.report import Report, is_disk_full
 from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.coordinator.changes import Changes, Inputs
-from hf_ddp_ext.search.coordinator.direction import Direction, Recognizer
+from hf_ddp_ext.search.coordinator.direction import Direction
 from hf_ddp_ext.search.coordinator.progress import Progress
 from hf_ddp_ext.search.coordinator.served_trial import ObjectiveTraits, ServedTrial
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.halving.scheduler import Scheduler
 from hf_ddp_ext.search.halving.wave import Entry
+from hf_ddp_ext.search.known import Known
 from hf_ddp_ext.search.messages import (
     Finding,
     Folder,
@@ -33,14 +34,14 @@ from hf_ddp_ext.search.messages import (
     Outcome,
     OwnRates,
     PausedState,
-    Request,
     RungReached,
     Segment,
     StudyCall,
+    TrialCall,
     Wait,
 )
 from hf_ddp_ext.search.options import Options, directions_of
-from hf_ddp_ext.search.study import choices, folders, storage
+from hf_ddp_ext.search.study import folders, jobs, storage
 from hf_ddp_ext.search.study.describe import best_trials
 from hf_ddp_ext.search.study.records import TrialRecord
 from hf_ddp_ext.search.study.recovery import TrialRecovery
@@ -58,16 +59,25 @@ class _Running:
     members: list[int]
     family: str
     timer: threading.Timer | None = None
+    is_cancelled: bool = False
 
 
 class Coordinator:
     """There is one sampler, one pruner and one set of Optuna callbacks, and one thread at a time is inside them."""
 
     def __init__(
-        self, study: optuna.Study, options: Options, job: Job, groups: list[list[int]], keys: Store, as_lines: bool
+        self,
+        study: optuna.Study,
+        options: Options,
+        known: Known,
+        job: Job,
+        groups: list[list[int]],
+        keys: Store,
+        as_lines: bool,
     ) -> None:
         self.study = study
         self._options = options
+        self._known = known
         self._job = job
         self._groups = groups
         self._keys = keys
@@ -88,17 +98,20 @@ class Coordinator:
         self.recovery = TrialRecovery(study, adopts=options.scheduler is not None)
         self.recovery.open(job.progress)
         total = min((each for each in (self.room(), compat.left_in_grid(study)) if each is not None), default=None)
-        self._progress = Progress(total and total + len(self.recovery.adopted), options.timeout, as_lines)
+        self._progress = Progress(
+            total + len(self.recovery.adopted) if total else known.total, options.timeout, as_lines, known.has_table
+        )
+        self.recovery.on_renewal = self._end_trials_on_request
         self.recovery.outlook = self._progress.outlook
         deadline = None if options.timeout is None else self._began + options.timeout
         self.scheduler = Scheduler(self, len(groups), deadline, self._wake) if options.scheduler else None
 
-    def check_study(self, inputs: Inputs | None, recognize: Recognizer | None) -> None:
+    def check_study(self) -> None:
         """Refuse, before any trial, a stored study that has the wrong direction or was begun with other inputs."""
-        self._direction = Direction(self.study, self._options, recognize)
+        self._direction = Direction(self.study, self._options, self._known.recognize, self._known.is_silent)
         self._inputs = Changes(self.study, self._options.allow_changes)
-        if inputs:
-            self._inputs.hear(inputs)
+        if self._known.inputs:
+            self._inputs.hear(self._known.inputs)
 
     def stop(self) -> None:
         """Stand in for `study.stop`, which works only inside `study.optimize`. Grids end by calling it too."""
@@ -112,7 +125,7 @@ class Coordinator:
         self.recovery.close()
         self._progress.close()
 
-    def handle(self, request: Request) -> object:
+    def handle(self, request: object) -> object:
         if isinstance(request, NextTrial):
             with self._lock:
                 return self._next_trial(request)
@@ -126,9 +139,12 @@ class Coordinator:
             if isinstance(request, Finding):
                 self._hear(request)
                 return None
+            if not isinstance(request, TrialCall):
+                assert self._known.serve is not None
+                return self._known.serve(self.study, request)
             for running in self._running.values():
                 if running.served.trial.number == request.number:
-                    self._progress.hear(request)
+                    self._progress.hear(request, running.served.trial)
                     answer = running.served.answer(request)
                     return False if request.name == "report_and_judge" and self._direction.misleads_pruner else answer
             raise RuntimeError(f"Trial {request.number} has ended, and can no longer be asked.")
@@ -160,7 +176,7 @@ class Coordinator:
                     if group in self._running:
                         self._settle(group, outcome)
                 if self.scheduler is None:
-                    return self._start(self.serve(), request, [group]) if self.may_draw() else None
+                    return self._next_whole_trial(request)
                 self.preempted |= self._job.preempted
                 work = None if self.failure or self.preempted else self.scheduler.next_segment(group)
                 if not isinstance(work, Entry):
@@ -172,6 +188,14 @@ class Coordinator:
             place = Status(0, phase="the study (its storage, sampler or callbacks)")
             self._fail(Report.of_exception(place, error), error)
             return None
+
+    def _next_whole_trial(self, request: NextTrial) -> Order | Wait | None:
+        if not self.may_draw():
+            return None
+        plan = self._known.plan
+        if plan and not self.study.get_trials(deepcopy=False, states=[TrialState.WAITING]) and not plan(self.study):
+            return Wait(self._changes) if self._running else None  # the running trials' scores may call for more
+        return self._start(self.serve(), request, [request.group])
 
     def _wake(self) -> None:
         if len(self._groups) > 1:
@@ -229,6 +253,8 @@ class Coordinator:
             record.strangers,
             record.reported,
             scales_steps=self.recovery.scales_steps,
+            runs=record.runs,
+            groups=len(groups),
             wants_inputs=self._inputs.wants_more,
             is_stored=self._options.storage is not None or self._options.study is not None,
             segment=segment,
@@ -247,8 +273,10 @@ class Coordinator:
             freed.update(new_beaten)
             self._given[group] = replace(order, losers=new_losers, stale=new_stale, beaten=new_beaten)
         running = self._running[groups[0]] = _Running(served, order, members, order.key if order.wide else asker.family)
-        if self._options.trial_timeout:
-            self._after(running, self._options.trial_timeout - spent, self._time_out, groups[0])
+        if seconds := self._options.trial_timeout:
+            cause = f"Trial {trial.number} was still running after trial_timeout={seconds:g} s."
+            self._after(running, seconds - spent, partial(self._end_early, groups[0], running, cause))
+        self._progress.begin(trial.number)
         return self._given[asker.group]
 
     # Recording how they end.
@@ -260,7 +288,12 @@ class Coordinator:
         served.metrics = outcome.metrics or served.metrics
         if running.timer:
             running.timer.cancel()
+        if outcome.progress:
+            served.note(progress=list(outcome.progress))
+        if self._known.plan:
+            self._wake()
         if self.scheduler and outcome.end == "paused":
+            self._progress.pause(self.study, number)
             self.scheduler.paused(number)
             return
         ended = self._tell(served, outcome, why)
@@ -311,7 +344,7 @@ class Coordinator:
         self._stopped = was_stopped
         if TrialRecord.of(ended).replaced:
             self.recovery.queue_again(ended)
-        else:
+        elif not self._known.is_silent:
             self._progress.advance(self.study, ended)
         return ended
 
@@ -337,38 +370,41 @@ class Coordinator:
 
     # Trials that run too long, and deaths.
 
-    def _after(self, running: _Running, seconds: float, action: Callable[[int, _Running], None], group: int) -> None:
-        running.timer = threading.Timer(seconds, action, [group, running])
+    def _after(self, running: _Running, seconds: float, action: Callable[[], None]) -> None:
+        if running.timer:
+            running.timer.cancel()
+        running.timer = threading.Timer(seconds, action)
         running.timer.name = "hf_ddp_ext-trial-timeout"
         running.timer.daemon = True
         running.timer.start()
 
-    def _timeout_report(self, running: _Running) -> Report:
-        number = running.served.trial.number
-        seconds = self._options.trial_timeout
-        error = TimeoutError(f"Trial {number} was still running after trial_timeout={seconds:g} s.")
-        report = Report.of_exception(Status(running.members[0], trial=number), error)
-        report.cause = str(error)
-        report.remedy = "Raise trial_timeout if it is only slow."
-        report.verdict = "timeout"
-        return report
+    def _end_trials_on_request(self) -> None:
+        asked = jobs.trials_to_end(self.study)
+        for group, running in list(self._running.items()):
+            if (number := running.served.trial.number) in asked:
+                self._end_early(group, running, f"Trial {number} was ended by `hf-ddp study stop`.")
 
-    def _time_out(self, group: int, running: _Running) -> None:
+    def _end_early(self, group: int, running: _Running, cause: str) -> None:
+        """From another thread: fail a trial for good, and end the job if its ranks do not come back."""
         with self._lock:
-            if self._running.get(group) is running:
-                report = self._timeout_report(running)
-                TrialRecord.update(self.study, running.served.trial, given_up=report.cause)
-                self._job.cancel_trial(running.family, running.order.key, report)
-                self._after(running, FREEING_LIMIT_S, self._give_up_on_ranks, group)
+            if self._running.get(group) is not running or running.is_cancelled:
+                return
+            running.is_cancelled = True
+            place = Status(running.members[0], trial=running.served.trial.number)
+            remedy = "Raise trial_timeout if it is only slow."
+            report = replace(
+                Report.of_exception(place, TimeoutError(cause)), cause=cause, remedy=remedy, verdict="timeout"
+            )
+            running.served.note(given_up=cause)
+            self._job.cancel_trial(running.family, running.order.key, report)
+            self._after(running, FREEING_LIMIT_S, partial(self._give_up_on_ranks, group, running, report))
 
-    def _give_up_on_ranks(self, group: int, running: _Running) -> None:
+    def _give_up_on_ranks(self, group: int, running: _Running, report: Report) -> None:
         if self._running.get(group) is running:
-            report = self._timeout_report(running)
-            report.kind = "hang"
-            report.frozen = [rank for rank in running.members if rank != self._job.rank]
-            report.cause += f" Its ranks could not be freed within {FREEING_LIMIT_S:g} s."
-            report.remedy = "Start the job again, or use --max-restarts: the search goes on without that trial."
-            self._job.end(report)
+            cause = f"{report.cause} Its ranks could not be freed within {FREEING_LIMIT_S:g} s."
+            remedy = "Start the job again, or use --max-restarts: the search goes on without that trial."
+            frozen = [rank for rank in running.members if rank != self._job.rank]
+            self._job.end(replace(report, kind="hang", cause=cause, remedy=remedy, frozen=frozen))
 
     def spare_trials_without(self, rank: int) -> None:
         """The job is ending because of `rank`. Note that the other groups' trials are not to blame."""
@@ -405,32 +441,6 @@ class Coordinator:
 
 def _is_no_fault_of_the_values(error: BaseException) -> bool:
     return is_disk_full(error) or isinstance(error, StudyRefused)
-
-
-def best_runs(study: optuna.Study, known_choices: Mapping[str, list[object]]) -> list[dict[str, Any]]:
-    """Describe the best trials as `BestRun` does. A choice that a storage has turned into a list is a tuple again."""
-
-    def original(name: str, value: object) -> object:
-        index = choices.position(known_choices.get(name, ()), value)
-        return value if index is None else known_choices[name][index]
-
-    return [
-        {
-            "run_id": str(trial.number),
-            "objective": trial.values if len(study.directions) > 1 else trial.value,
-            "hyperparameters": {name: original(name, value) for name, value in trial.params.items()},
-        }
-        for trial in best_trials(study)
-    ]
-
-
-def why_none_succeeded(study: optuna.Study) -> str:
-    causes: dict[str, list[int]] = {}
-    for trial in study.get_trials(deepcopy=False):
-        cause = trial.user_attrs.get("failure") if trial.state == TrialState.FAIL else None
-        causes.setdefault(cause or trial.state.name.lower(), []).append(trial.number)
-    lines = [f"\n  trial {', '.join(map(str, numbers))}: {cause}" for cause, numbers in list(causes.items())[:10]]
-    return "No trial succeeded." + ("".join(lines) or " None ran: check n_trials, max_trials and timeout.")
 
 
 def _for_json(metrics: Mapping[str, object]) -> dict[str, object]:

@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search.coordinator.live_table import LiveTable
 from hf_ddp_ext.search.messages import TrialCall
-from hf_ddp_ext.search.study.describe import best_trials, short
+from hf_ddp_ext.search.study.describe import best_trials, listed, short, step_of
 from hf_ddp_ext.search.study.records import TrialRecord
 
 _LOGGERS_WITH_HANDLERS = (None, "hf_ddp_ext", "optuna", "transformers", "datasets")
@@ -43,7 +44,7 @@ def wants_bar(show_progress_bar: bool | None, disable_tqdm: bool | None) -> bool
 class Progress:
     """Shows a bar, or with `as_lines` puts what the bar would say at the end of each trial's line."""
 
-    def __init__(self, total: int | None, timeout: float | None, as_lines: bool) -> None:
+    def __init__(self, total: int | None, timeout: float | None, as_lines: bool, has_table: bool = False) -> None:
         self._total = total
         self._timeout = timeout
         self._began = time.monotonic()
@@ -51,6 +52,9 @@ class Progress:
         self._expected_s = timeout
         self._status = self._count()
         self._patcher = Patcher()
+        self._has_events = has_table
+        self._table = self._patcher.enter_context(LiveTable()) if has_table and not as_lines else None
+        as_lines |= has_table
         layout = "{percentage:3.0f}%|{bar}| {desc}" if total else "{desc}"
         self._bar = None if as_lines else tqdm(total=total, bar_format=layout, desc=self._status, dynamic_ncols=True)
         if self._bar is not None:
@@ -63,10 +67,25 @@ class Progress:
         """Return how far this job is, for its lease. `hf-ddp study status` reads it from there."""
         return {"done": self._done, "total": self._total, "seconds_left": self._seconds_left()}
 
-    def hear(self, call: TrialCall) -> None:
-        """Show each value that a trial reports, so that the bar moves during a long trial."""
-        if self._bar is not None and call.name in ("report", "report_and_judge") and len(call.args) == 2:
-            self._bar.set_description_str(f"{self._status}; trial {call.number} at step {call.args[1]}")
+    def begin(self, number: int) -> None:
+        if self._table:
+            self._table.begin(number)
+
+    def pause(self, study: optuna.Study, number: int) -> None:
+        trial = study.get_trials(deepcopy=False)[number]
+        if self._table:
+            self._table.end(trial, "paused", self._status)
+        elif self._has_events:
+            logger.info(f"Trial {number} pauses at step {step_of(trial)}.")
+
+    def hear(self, call: TrialCall, trial: optuna.Trial) -> None:
+        """Show how far a trial is, so that the console moves during a long one."""
+        if self._table:
+            self._table.hear(call, trial.params)
+        elif self._has_events and call.name == "note" and "command" in call.kwargs:
+            logger.info(f"Trial {call.number} starts" + (f" with {listed(trial.params)}." if trial.params else "."))
+        elif self._bar is not None and call.name == "note_step":
+            self._bar.set_description_str(f"{self._status}; trial {call.number} at step {call.args[0]}")
 
     def advance(self, study: optuna.Study, trial: FrozenTrial) -> None:
         self._done += 1
@@ -79,6 +98,11 @@ class Progress:
         self._status = f"{self._count()}, {_best(study)}"
         self._status += "" if left is None else f", {tqdm.format_interval(left)} left"
         say = logger.warning if trial.state == TrialState.FAIL else logger.info
+        if self._table:
+            self._table.end(trial, trial.state.name.lower(), self._status)
+            if trial.state == TrialState.FAIL:
+                say(_describe(trial))
+            return
         if self._bar is None:
             say(f"{_describe(trial)} [{self._status}]")
             return
@@ -120,10 +144,10 @@ def _unfinished_work(study: optuna.Study, ended: FrozenTrial) -> float:
 
 
 def _describe(trial: FrozenTrial) -> str:
-    params = ", ".join(f"{short(name)}={short(value)}" for name, value in trial.params.items())
+    params = listed(trial.params)
     end = {
         TrialState.COMPLETE: f"scored {', '.join(map(short, trial.values or ()))}",
-        TrialState.PRUNED: "was pruned" + ("" if trial.last_step is None else f" at step {trial.last_step}"),
+        TrialState.PRUNED: "was pruned" + ("" if step_of(trial) is None else f" at step {step_of(trial)}"),
     }.get(trial.state, "failed")
     failure = f": {short(trial.user_attrs['failure'], 500)}" if trial.state == TrialState.FAIL else ""
     return f"Trial {trial.number} {end}" + (f" with {params}" if params else "") + failure

@@ -1,5 +1,7 @@
 """The coordinator's side of `SharedTrial`."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +13,7 @@ from hf_ddp_ext.search.messages import TrialCall
 from hf_ddp_ext.search.study import choices
 from hf_ddp_ext.search.study.describe import best_trials
 from hf_ddp_ext.search.study.records import TrialRecord
-from hf_ddp_ext.search.study.recovery import TrialRecovery
+from hf_ddp_ext.search.study.recovery import RENEW_S, TrialRecovery
 
 
 @dataclass
@@ -38,6 +40,7 @@ class ServedTrial:
         """Those of its last evaluation, once it has paused or ended."""
         self.users_attrs: dict[str, bool] = {}
         """The attributes that the objective has set, and for each whether the group's rank 0 did."""
+        self._step_noted_at = -math.inf
         self._chosen: dict[str, tuple[list[object], int]] = {}
         earlier = compat.frozen(trial.study, trial).intermediate_values
         self._reported = {step: (value, True) for step, value in earlier.items()}
@@ -119,6 +122,15 @@ class ServedTrial:
                 return False
         TrialRecord.update(self.trial.study, self.trial, keeps_model_in=root)
         return True
+
+    def note(self, **facts: object) -> None:
+        TrialRecord.update(self.trial.study, self.trial, **facts)
+
+    def note_step(self, step: int, last: int) -> None:
+        """Each record makes a journal longer, so it is written no more often than a lease."""
+        if time.monotonic() - self._step_noted_at > RENEW_S:
+            self._step_noted_at = time.monotonic()
+            self.note(progress=[step, last])
 
     def claim_folder(self, name: str, root: str | None) -> bool:
         """Record a folder as this trial's, unless another trial of the study has it, perhaps on another host."""

@@ -24,7 +24,7 @@ Lease = dict[str, Any]
 
 
 def leases(study: optuna.Study) -> dict[str, Lease]:
-    """Return the lease of each job that has ever begun a trial, by the job's id."""
+    """Return the lease of each job that has ever worked on the study, by the job's id."""
     attrs = compat.study_attrs(study)
     stored = {key.removeprefix(LEASE): lease for key, lease in attrs.items() if key.startswith(LEASE)}
     marked = [job for job, lease in stored.items() if not lease["ended"] and _has_end_mark(study, job)]
@@ -71,6 +71,14 @@ def is_known_alive(lease: Lease) -> bool | None:
 
 def ask_to_stop(study: optuna.Study, ids: Iterable[str]) -> None:
     compat.set_study_attr(study, _STOP, {"version": _STOP_VERSION, "jobs": sorted(ids)})
+
+
+def ask_to_end_trial(study: optuna.Study, number: int) -> None:
+    compat.set_study_attr(study, f"{_STOP}:{number}", {"version": _STOP_VERSION})
+
+
+def trials_to_end(study: optuna.Study) -> set[int]:
+    return {int(key.rpartition(":")[2]) for key in compat.study_attrs(study) if key.startswith(f"{_STOP}:")}
 
 
 def asked_to_stop(study: optuna.Study) -> list[str]:

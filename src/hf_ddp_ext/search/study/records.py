@@ -39,6 +39,18 @@ class TrialRecord:
     keeps_model_in: str | None = None
     """The `output_dir` under which it has kept a copy of its weights, as the best so far."""
 
+    models: list[str] = field(default_factory=list)
+    """In a sweep, the folders in which it has kept the weights of each training."""
+    runs: dict[str, str] = field(default_factory=dict)
+    """The ids or folders of its runs in loggers."""
+
+    progress: list[int] | None = None
+    """The step that its trainer has reached, and the last one."""
+    command: str | None = None
+    """In a sweep, the command that repeats it, without secrets."""
+    weights: str | None = None
+    """In a sweep, a checksum of the weights that it ended with."""
+
     retry_of: int | None = None
     reported: dict[str, float] = field(default_factory=dict)
     """The intermediate values of the earlier tries, by step."""
@@ -67,7 +79,7 @@ class TrialRecord:
 
 @dataclass
 class StudyRecord:
-    """What the first job decided for all later ones."""
+    """What the first job decided for all later ones, and what has been found."""
 
     scales_steps: bool | None = None
     """False for a study whose earlier trials reported plain step numbers."""
@@ -79,6 +91,14 @@ class StudyRecord:
     """The `Goal` of the score."""
     direction_is_assumed: bool = False
     turned_to: str | None = None
+    baseline: dict[str, Any] | None = None
+    """The values of the trial that stands for the user's own settings."""
+    verdict: dict[str, Any] | None = None
+    """The `Verdict` on the best trial, from fresh seeds."""
+    model: list[Any] | None = None
+    """The number of the trial whose model a sweep's script has saved last, and the folder."""
+    no_winner: str | None = None
+    """Why the scores say nothing about the values."""
 
     @classmethod
     def of(cls, study: optuna.Study) -> "StudyRecord":

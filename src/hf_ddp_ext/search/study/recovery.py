@@ -45,6 +45,8 @@ class TrialRecovery:
         self._asked = (0, 0.0)
         self.outlook: Callable[[], Mapping[str, object]] = dict
         """Returns how far this job is. It is put in the lease, for `hf-ddp study status`."""
+        self.on_renewal: Callable[[], None] = lambda: None
+        """It is called every few seconds, in the thread that renews the lease."""
         self._closed = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, name="hf_ddp_ext-lease", daemon=True)
 
@@ -58,6 +60,7 @@ class TrialRecovery:
                     self._recover(trial)
             return
         jobs.record_marked_ends(self._study)
+        self._renew()  # the paused trials that this job adopts must have an owner that the next job knows
         while self._recover_dead_jobs():
             say_once(
                 f"A trial is marked as running on another host. Waiting up to {LEASE_S:g} s to see if it is alive."
@@ -129,6 +132,7 @@ class TrialRecovery:
         again = TrialRecord(token=record.token, folders=record.folders, roots=record.roots, strangers=record.strangers)
         again.retry_of = trial.number
         again.reported = record.reported | reported
+        again.runs = record.runs
         again.deaths = record.deaths
         again.scheduled = record.scheduled
         system = {key: attrs[key] for key in _INHERITED if key in attrs} | {ATTRIBUTE: as_stored(again)}
@@ -141,6 +145,7 @@ class TrialRecovery:
         while not self._closed.wait(RENEW_S):
             try:
                 self._renew()
+                self.on_renewal()
             except Exception as error:
                 say_once(f"The study's lease could not be renewed, so another job may take over its trials: {error}")
 

@@ -14,6 +14,7 @@ from hf_ddp_ext.monitor.report import is_disk_full
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.coordinator import direction
 from hf_ddp_ext.search.options import Options, directions_of
+from hf_ddp_ext.search.study import choices
 from hf_ddp_ext.search.study.journal_file import journal
 from hf_ddp_ext.search.study.records import StudyRecord
 
@@ -63,6 +64,7 @@ def queue_first(study: optuna.Study, values: Mapping[str, object]) -> None:
     is_grid = isinstance(study.sampler, optuna.samplers.GridSampler | optuna.samplers.BruteForceSampler)
     if values and not is_grid and not study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.WAITING]):
         study.enqueue_trial(dict(values), skip_if_exists=True)
+        StudyRecord.update(study, baseline={name: choices.for_storage(value) for name, value in values.items()})
 
 
 def load_study(storage: Any, name: str | None) -> optuna.Study:

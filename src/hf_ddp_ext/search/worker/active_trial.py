@@ -1,25 +1,26 @@
 """One trial, as each rank of its group runs it."""
 
+import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import optuna
-import torch
 
-from hf_ddp_ext.errors import Preempted, SearchRefused, StorageError
+from hf_ddp_ext.errors import Preempted
+from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.job import Agreed, Job
-from hf_ddp_ext.monitor.report import is_disk_full
-from hf_ddp_ext.search import goals
 from hf_ddp_ext.search.goals import Goal, Metric
-from hf_ddp_ext.search.messages import Order, Outcome
-from hf_ddp_ext.search.options import Options
+from hf_ddp_ext.search.messages import Order
 from hf_ddp_ext.search.study import folders
+from hf_ddp_ext.search.worker import logger_runs
+from hf_ddp_ext.search.worker.logger_runs import LoggerRuns
 from hf_ddp_ext.search.worker.shared_trial import SharedTrial
 
 T = TypeVar("T")
+_PROGRESS_EVERY_S = 1.0
 _current: "ActiveTrial | None" = None
 
 
@@ -35,21 +36,21 @@ def current() -> "ActiveTrial | None":
     return _current
 
 
+def _current_runs() -> LoggerRuns | None:
+    return _current.runs if _current else None
+
+
 class ActiveTrial:
     """What an objective works with: the trial, its folders, and what must be undone when it ends."""
 
-    def __init__(
-        self, job: Job, options: Options, trial: SharedTrial, order: Order, stale: folders.StaleStates
-    ) -> None:
-        self.job = job
-        self.options = options
+    def __init__(self, trial: SharedTrial, order: Order, stands_in_for: int, stale: folders.StaleStates) -> None:
         self.trial = trial
         self.order = order
         self.stale = stale
-        self.is_leader = job.group.rank == 0
+        self.is_leader = trial.is_leader
         self.cleanup = ExitStack()
         """It closes when the trial has ended and its ranks are in step again, however it ended."""
-        self.stands_in_for = job.size // job.group.size
+        self.stands_in_for = stands_in_for
         """How many ranks of the whole job each of the trial's ranks stands in for."""
         self.trainers: object = None
         """What `tuning/` keeps about the trainers of this trial."""
@@ -58,54 +59,41 @@ class ActiveTrial:
         """Returns the metrics that the objective could see, among which its result is looked for."""
         self._knows_score = self._knows_watched = False
         self.best_checkpoint: tuple[str, str, int] | None = None
-        self.error: BaseException | None = None
-        """What this rank raised, if that ends the search."""
+        self.progress: tuple[int, int] | None = None
+        """The step that its trainer has reached, and the last one."""
+        self._progress_told_at = 0.0
         self.began = time.monotonic()
-        self.has_paused = False
-        """It stays so even if the objective catches `Paused`."""
-        self._folders: dict[str, str] = {}
+        self.has_paused = self.was_pruned = False
+        """They stay so even if the objective catches the exception."""
+        self.claimed: dict[str, str] = {}
+        """The name of its folder in each `output_dir`, by the absolute path of that."""
+        self.runs = LoggerRuns(trial, order, self.cleanup)
         self._replayed: set[int] = set()
 
-    def run(self, objective: Callable[["ActiveTrial"], object]) -> Outcome:
-        """Collective within the group, and safe whatever fails where."""
+    @property
+    def job(self) -> Job:
+        """A sweep's trial starts its process group only when its script builds training arguments."""
+        return jobs.current()
+
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        """Make it the trial that `current` returns, and clean up after it."""
         global _current
-        job = self.job
         _current = self
-        job.position.step = None
+        logger_runs.watch_libraries(_current_runs)
         try:
             with self.cleanup:
-                try:
-                    with job.trial(self.trial.number, self.order.key, self._verdict):
-                        outcome = self._attempt(objective)
-                        job.group.barrier("the end of a trial")  # until all are here, any rank may still fail
-                except (Exception, KeyboardInterrupt) as error:
-                    outcome = self._failed(error)
+                yield
         finally:
             _current = None
-            job.position.trial = None
-            job.position.step = None
-        job.position.mark("the search, between trials")
-        outcome.metrics = self.metrics
-        outcome.key = self.order.key
-        return outcome
 
-    def _attempt(self, objective: Callable[["ActiveTrial"], object]) -> Outcome:
-        try:
-            self.job.group.connect("the start of a trial")
-            self.job.position.mark("the objective")
-            with self.job.objective():
-                result = objective(self)
-        except PrunedTogether:
-            return Outcome("paused" if self.has_paused else "pruned")
-        except Preempted:
-            return Outcome("preempted")
-        if self.has_paused:
-            return Outcome("paused")
-        values = _as_values(result)
-        if self.wants_goal and isinstance(values, list) and values:
-            first = result[0] if isinstance(result, list | tuple) else result
-            self.tell_goal(goals.of_value(first, self.evaluations()) if len(values) == 1 else Goal())
-        return Outcome("complete", values, best_checkpoint=self.best_checkpoint)
+    def note_step(self, step: int, last: int) -> None:
+        """Tell the coordinator how far the trainer is, now and then. It is not collective."""
+        self.progress = (step, last)
+        if self.is_leader and time.monotonic() - self._progress_told_at > _PROGRESS_EVERY_S:
+            self._progress_told_at = time.monotonic()
+            with suppress(Preempted):
+                self.trial.note_step(step, last)
 
     @property
     def wants_goal(self) -> bool:
@@ -118,31 +106,15 @@ class ActiveTrial:
             self._knows_score |= goal.is_score and goal.is_sure
             self._knows_watched |= not goal.is_score
 
-    def _verdict(self, error: BaseException) -> str:
-        if isinstance(error, optuna.TrialPruned):
-            return "pruned"
-        is_caught = isinstance(error, self.options.catch) and not isinstance(error, SearchRefused | StorageError)
-        return "caught" if is_caught and not is_disk_full(error) and _device_works() else "raise"
-
-    def _failed(self, error: BaseException) -> Outcome:
-        report = self.job.fail(error, self._verdict(error))
-        self.job.group.recover()
-        if report.verdict == "raise":
-            self.error = error
-        if report.verdict == "preempted":
-            return Outcome("preempted")
-        if report.verdict == "pruned":
-            return Outcome("paused" if self.has_paused else "pruned")
-        return Outcome("failed", report=report)
-
     def folder(self, output_dir: str, wanted: str, records_root: bool = False) -> str:
         """Collective: return the name of this trial's own folder in `output_dir`."""
-        if output_dir not in self._folders:
+        output_dir = os.path.abspath(output_dir)
+        if output_dir not in self.claimed:
             name = ""
             root = Path(output_dir)
             if self.is_leader:
                 recorded = str(root.resolve()) if records_root else None
-                wanted = next(iter(self._folders.values()), wanted)
+                wanted = next(iter(self.claimed.values()), wanted)
                 earlier = self.order.folders
                 if records_root:  # the names may be those of another output_dir, so only a marker proves anything
                     earlier = [each for each in earlier if folders.is_free_or_own(root / each, self.order.token)]
@@ -151,8 +123,8 @@ class ActiveTrial:
                     root, wanted, self.order.token, earlier, lambda n: self.trial.claim_folder(n, recorded)
                 )
                 self.cleanup.callback(folders.release_if_empty, root / name)
-            self._folders[output_dir] = self.job.group.broadcast_object("the trial's folder", name)
-        return self._folders[output_dir]
+            self.claimed[output_dir] = self.job.group.broadcast_object("the trial's folder", name)
+        return self.claimed[output_dir]
 
     def earlier_folders(self, output_dir: str) -> list[str]:
         """Return the folders of this trial's earlier tries, less any that another study has taken since."""
@@ -162,7 +134,7 @@ class ActiveTrial:
     def paused_folder(self, folder: str, rung: int) -> Path:
         """Return where a training that saves in `folder` is paused. Scripts may insist that their own is empty."""
         own = Path(folder).absolute()
-        runs = [Path(root, name).absolute() for root, name in self._folders.items()]
+        runs = [Path(root, name).absolute() for root, name in self.claimed.items()]
         run = next((run for run in runs if own.is_relative_to(run)), own)
         return run / folders.paused_name(rung) / own.relative_to(run)
 
@@ -179,6 +151,7 @@ class ActiveTrial:
             self.trial.report if self.order.segment else self.trial.report_and_judge
         )  # the scheduler replaces the pruner
         if self.ask_once("the pruner's verdict", lambda: ask(value, step)):
+            self.was_pruned = True
             raise PrunedTogether
 
     def ask_once(self, op: str, ask: Callable[[], T]) -> T:
@@ -189,22 +162,3 @@ class ActiveTrial:
         if not (answer := self.job.group.broadcast_object(op, answer)):
             raise Preempted
         return answer[0]
-
-
-def _as_values(result: object) -> list[float] | str:
-    try:
-        return [float(each) for each in (result if isinstance(result, list | tuple) else [result])]  # type: ignore[arg-type]
-    except (TypeError, ValueError, RuntimeError):
-        return f"{result!r:.200}"
-
-
-def _device_works() -> bool:
-    """After a device-side assert every CUDA call fails, and only a new process can go on."""
-    try:
-        if torch.cuda.is_initialized():
-            torch.ones(1, device="cuda").add_(1)
-    except torch.OutOfMemoryError:
-        return True
-    except RuntimeError:
-        return False
-    return True

@@ -7,23 +7,23 @@ from typing import Any
 import optuna
 
 from hf_ddp_ext.search.messages import Finding, RungReached, StudyCall, TrialCall, Verdict
-from hf_ddp_ext.search.rpc import Client
+from hf_ddp_ext.search.rpc import Caller
 
 
 class SharedTrial(optuna.trial.BaseTrial):
     """No call is collective, so any may be made on some ranks only. The same question gets the same answer."""
 
-    def __init__(self, number: int, client: Client, is_leader: bool) -> None:
+    def __init__(self, number: int, client: Caller, is_leader: bool) -> None:
         self._number = number
-        self._client = client
-        self._is_leader = is_leader
+        self.client = client
+        self.is_leader = is_leader
         self._last_report: int | None = None
         self._asked_since = 0
         self.study = SharedStudy(client)
         self.names_read: set[str] = set()
 
     def _ask(self, method: str, *args: object, **kwargs: object) -> Any:
-        return self._client.call(TrialCall(self._number, method, args, kwargs))
+        return self.client.call(TrialCall(self._number, method, args, kwargs))
 
     def suggest_float(
         self, name: str, low: float, high: float, *, step: float | None = None, log: bool = False
@@ -50,7 +50,7 @@ class SharedTrial(optuna.trial.BaseTrial):
 
     def report(self, value: float, step: int) -> None:
         """If ranks report different values for a step, the study keeps that of the group's rank 0."""
-        self._ask("report", float(value), int(step), is_leader=self._is_leader)
+        self._ask("report", float(value), int(step), is_leader=self.is_leader)
         self._last_report = int(step)
         self._asked_since = 0
 
@@ -63,14 +63,21 @@ class SharedTrial(optuna.trial.BaseTrial):
         return bool(self._ask("report_and_judge", float(value), step))
 
     def reach_rung(self, report: RungReached) -> Verdict:
-        verdict: Verdict = self._client.call(report)
+        verdict: Verdict = self.client.call(report)
         return verdict
 
     def tell(self, finding: Finding) -> None:
-        self._client.call(finding)
+        self.client.call(finding)
 
     def may_win(self, values: list[float], root: str) -> bool:
         return bool(self._ask("may_win", values, root))
+
+    def note(self, **facts: object) -> None:
+        """Set fields of the trial's `TrialRecord`."""
+        self._ask("note", **facts)
+
+    def note_step(self, step: int, last: int) -> None:
+        self._ask("note_step", step, last)
 
     def claim_folder(self, name: str, root: str | None) -> bool:
         return bool(self._ask("claim_folder", name, root))
@@ -79,7 +86,7 @@ class SharedTrial(optuna.trial.BaseTrial):
         return int(self._ask("step_unit", steps_per_epoch))
 
     def set_user_attr(self, key: str, value: object) -> None:
-        self._ask("set_user_attr", key, value, self._is_leader)
+        self._ask("set_user_attr", key, value, self.is_leader)
 
     def set_system_attr(self, key: str, value: object) -> None:
         self._ask("set_system_attr", key, value)
@@ -124,7 +131,7 @@ class SharedTrial(optuna.trial.BaseTrial):
 class SharedStudy:
     """`trial.study`: attributes and methods of the coordinator's study."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Caller) -> None:
         self._client = client
 
     def __getattr__(self, name: str) -> Any:

@@ -280,7 +280,7 @@ def rates_under_stock_schedule(trainer: Trainer) -> list[float]:
     return [float(group.get("initial_lr", group["lr"]) or 0) for group in trainer.optimizer.param_groups]
 
 
-def isolate_loggers(trainer: Trainer, patcher: Patcher) -> None:
+def isolate_loggers(trainer: Trainer, patcher: Patcher, tensorboard_folder: Callable[[str | None], str]) -> None:
     """MLflow and its like set themselves up once, and TensorBoard keeps a trial's folder for whatever follows."""
     callback: Any
     for callback in trainer.callback_handler.callbacks:
@@ -290,6 +290,20 @@ def isolate_loggers(trainer: Trainer, patcher: Patcher) -> None:
             patcher.callback(setattr, callback, "_initialized", False)
         if integration and hasattr(callback, "logging_dir"):
             patcher.set(callback, "logging_dir", callback.logging_dir)
+        if integration and getattr(callback, "_SummaryWriter", None):
+            patcher.apply(callback, functools.partial(_write_into, tensorboard_folder))
+            patcher.callback(_close_writer, callback)
+
+
+def _write_into(folder: Callable[[str | None], str], original: Callable[..., object], log_dir: str | None) -> object:
+    return original(log_dir=folder(log_dir))
+
+
+def _close_writer(callback: Any) -> None:
+    """An evaluation after the training opens the writer again."""
+    if callback.tb_writer is not None:
+        callback.tb_writer.close()
+        callback.tb_writer = None
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -245,6 +245,8 @@ class TrainingLoop:
             self._decisions.stop_holds = True
         if event == "on_train_begin":
             control = self._after_begin(control)
+        elif event == "on_step_end" and self._session.trial:
+            self._session.trial.on_step_end()
         elif event == "on_substep_end":
             self._decisions.hold_stops(control)
         position.mark(_PHASE_AFTER.get(event, phase if event in ("on_log", "on_evaluate", "on_save") else "training"))

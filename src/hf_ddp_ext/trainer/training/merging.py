@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from transformers import TrainingArguments
+
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.compat import state as internals
@@ -10,10 +12,39 @@ from hf_ddp_ext.trainer.strategies import Strategy
 # One batch is quicker than several small ones. The cap is there because a CPU that runs out of memory gets no
 # second chance, and larger batches gain little.
 _MOST_MERGED_ROWS = 32
+# TRL's GRPO and RLOO generate for `steps_per_generation` batches at once.
+_COUNTS_OF_BATCHES = ("gradient_accumulation_steps", "steps_per_generation")
 _PADDING_COLLATORS = (
     *("default_data_collator", "DefaultDataCollator", "DataCollatorWithPadding", "DataCollatorForSeq2Seq"),
     *("DataCollatorForTokenClassification", "DataCollatorForLanguageModeling"),
 )
+
+
+class _Raised(int):
+    """A setting that has been multiplied for a parallel trial. It is not multiplied again in a copy of the arguments."""
+
+    factor: int
+
+    def __deepcopy__(self, memo: object) -> "_Raised":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)  # training_args.bin must load without this package
+
+
+def raise_accumulation(args: TrainingArguments, factor: int) -> None:
+    """Give a group's arguments the job's global batch before `__post_init__`, so that what it derives follows."""
+    for name in _COUNTS_OF_BATCHES:
+        if type(value := getattr(args, name, None)) is int:
+            raised = _Raised(value * factor)
+            raised.factor = factor
+            setattr(args, name, raised)
+
+
+def lower_accumulation(args: TrainingArguments) -> None:
+    for name in _COUNTS_OF_BATCHES:
+        if isinstance(value := getattr(args, name, None), _Raised):
+            setattr(args, name, value // value.factor)
 
 
 class Merging:
@@ -23,7 +54,9 @@ class Merging:
         trainer = self._trainer = strategy.trainer
         args = trainer.args
         self._size = args.per_device_train_batch_size
-        self._accumulation = args.gradient_accumulation_steps
+        accumulation = args.gradient_accumulation_steps
+        is_raised = isinstance(accumulation, _Raised)
+        self._accumulation = accumulation // accumulation.factor if is_raised else accumulation
         self.shards: int | None = None
         """How many ranks' batches each rank must still take in turn. It is None outside parallel trials."""
         self.merged_from: int | None = None
@@ -34,6 +67,8 @@ class Merging:
         merged = max(n for n in sizes if factor % n == 0 and (n == 1 or n * self._size <= _MOST_MERGED_ROWS))
         self.shards = factor // merged
         patcher.set(args, "gradient_accumulation_steps", self._accumulation * self.shards)
+        if getattr(args, "steps_per_generation", None) and not is_raised:
+            patcher.set(args, "steps_per_generation", args.steps_per_generation * self.shards)
         if merged > 1:
             self.merged_from = self._size
             patcher.callback(internals.set_train_batch_size, trainer, internals.train_batch_size(trainer))

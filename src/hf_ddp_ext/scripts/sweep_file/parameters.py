@@ -10,7 +10,8 @@ from decimal import Decimal
 from functools import cached_property
 
 from hf_ddp_ext.errors import SweepFileError
-from hf_ddp_ext.scripts.sweep.document import Section, Value
+from hf_ddp_ext.scripts.run.flags import Value
+from hf_ddp_ext.scripts.sweep_file.document import Section
 
 Stored = bool | int | float | str | None
 """A value as a study holds it. A list or a mapping is JSON text there."""
@@ -98,14 +99,19 @@ class Range:
 Parameter = Choices | Range
 
 
+def constant(value: Value) -> Choices:
+    return Choices({json.dumps(value, ensure_ascii=False): value})
+
+
 def read(parameters: Value, place: str = "parameters", prefix: str = "") -> Iterator[tuple[str, Parameter]]:
     """Yield each flag's name, without its dashes, and its values. Nested names are joined by dots."""
     for name, entry in Section(parameters, place).values.items():
         if not re.fullmatch(r"\w[\w./-]*", name):
-            raise SweepFileError(f"{name!r} in {place} cannot be a flag. Write the flag's name without its dashes.")
+            raise SweepFileError(f"{name!r} in {place} is no name. Write a flag's name without its dashes.")
         section = Section(entry, f"{place}.{name}", _KEYS)
         if "parameters" in section:
-            Section(entry, section.place, ["parameters"])
+            if len(section.values) > 1:
+                raise SweepFileError(f"{section.place} has both nested parameters and values of its own. Keep one.")
             yield from read(section.values["parameters"], section.path("parameters"), f"{prefix}{name}.")
         else:
             yield prefix + name, _parameter(section)

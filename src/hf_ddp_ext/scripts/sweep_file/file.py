@@ -7,11 +7,13 @@ from pathlib import Path
 
 from hf_ddp_ext.errors import SweepFileError
 from hf_ddp_ext.scripts.run.script import Script
-from hf_ddp_ext.scripts.sweep import document, parameters
-from hf_ddp_ext.scripts.sweep.command import Command
-from hf_ddp_ext.scripts.sweep.document import Section
-from hf_ddp_ext.scripts.sweep.parameters import Choices, Parameter
+from hf_ddp_ext.scripts.sweep_file import document, parameters
+from hf_ddp_ext.scripts.sweep_file.command import Command
+from hf_ddp_ext.scripts.sweep_file.document import Section
+from hf_ddp_ext.scripts.sweep_file.metric import Metric
+from hf_ddp_ext.scripts.sweep_file.parameters import Choices, Parameter
 
+_MOST_BANDS = 64
 _KEYS = (
     *("method", "parameters", "metric", "program", "command", "early_terminate", "run_cap", "name"),
     *("description", "entity", "project"),  # these describe a sweep, and change nothing in it
@@ -19,42 +21,12 @@ _KEYS = (
 
 
 @dataclass
-class Metric:
-    """What a trial is scored by."""
-
-    name: str = "eval_loss"
-    goal: str = "minimize"
-    target: float | None = None
-
-    @property
-    def spellings(self) -> list[str]:
-        """Trainer's names for it, the likeliest first. W&B calls `eval_loss` `eval/loss`, and `loss` `train/loss`."""
-        if self.canonical_name == "loss":  # never train_loss, which is the mean of the whole training, or eval_loss
-            return ["loss"]
-        joined = self.name.replace("/", "_", 1)
-        return list(dict.fromkeys([self.name, self.name.removeprefix("train/"), joined, f"eval_{self.name}"]))
-
-    @property
-    def canonical_name(self) -> str:
-        """The same for W&B's spelling and Trainer's."""
-        return self.name.removeprefix("train/").replace("/", "_", 1)
-
-    @property
-    def is_from_training(self) -> bool:
-        return self.name == "loss" or self.name.startswith("train/")
-
-    def is_reached_by(self, score: float) -> bool:
-        return self.target is not None and (score <= self.target if self.goal == "minimize" else score >= self.target)
-
-
-@dataclass
 class Hyperband:
     """`early_terminate`. An iteration is one logging of the metric."""
 
-    first_band: int
-    eta: int
-    end: float
-    """No trial is stopped at or after this iteration."""
+    bands: list[int]
+    """The iterations at which trials are judged."""
+    eta: float
     is_strict: bool
 
 
@@ -91,7 +63,7 @@ def read(path: Path) -> SweepFile:
 def _read(top: Section, path: Path) -> SweepFile:
     method = top.choice("method", ("grid", "random", "bayes"))
     if not (listed := list(parameters.read(top.values["parameters"])) if "parameters" in top else []):
-        raise top.wrong("parameters", "at least one flag with its values")
+        raise top.wrong("parameters", "at least one name with its values")
     found = dict(listed)
     for name, parameter in listed:
         if found[name] is not parameter:
@@ -124,8 +96,9 @@ def _metric(top: Section) -> Metric:
     if "metric" not in top:
         return Metric()
     section = Section(top.values["metric"], "metric", ("name", "goal", "target"))
+    goal = section.choice("goal", ("minimize", "maximize")) if "goal" in section else None
     target = section.number("target") if "target" in section else None
-    return Metric(section.text("name"), section.choice("goal", ("minimize", "maximize"), "minimize"), target)
+    return Metric(section.text("name"), goal, target)
 
 
 def _hyperband(top: Section) -> Hyperband | None:
@@ -134,13 +107,14 @@ def _hyperband(top: Section) -> Hyperband | None:
     keys = ("type", "min_iter", "max_iter", "s", "eta", "strict")
     section = Section(top.values["early_terminate"], "early_terminate", keys)
     section.choice("type", ["hyperband"])
-    eta = section.whole("eta", 3, above=1)
+    eta = section.number("eta", 3, above=1)
     if not isinstance(is_strict := section.values.get("strict", False), bool):
         raise section.wrong("strict", "true or false")
     end = section.whole("max_iter", above=1) if "max_iter" in section else math.inf
-    if "min_iter" in section:
-        return Hyperband(section.whole("min_iter", above=0), eta, end, is_strict)
-    if end == math.inf:
+    if "s" in section and end < math.inf:
+        bands = [end / eta**power for power in range(1, min(section.whole("s", above=0), _MOST_BANDS) + 1)]
+    elif "min_iter" in section:
+        bands = [section.whole("min_iter", above=0) * min(eta, 1000) ** power for power in range(_MOST_BANDS)]
+    else:
         raise SweepFileError("early_terminate needs min_iter, or max_iter and s.")
-    bands = min(section.whole("s", above=0), 64)
-    return Hyperband(max(1, int(end) // eta**bands), eta, end, is_strict)
+    return Hyperband(sorted({int(band) for band in bands if 1 <= band < end}), eta, is_strict)

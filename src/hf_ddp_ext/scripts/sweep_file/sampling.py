@@ -1,21 +1,22 @@
 """A sweep file's method, distributions and early termination, in Optuna's terms."""
 
-import copy
 import math
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate
+from functools import partial
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from hf_ddp_ext.scripts.sweep.document import Value
-from hf_ddp_ext.scripts.sweep.file import Hyperband, SweepFile, is_constant
-from hf_ddp_ext.scripts.sweep.parameters import Choices, Parameter, Stored
+from hf_ddp_ext.scripts.run.flags import Value
 from hf_ddp_ext.scripts.sweep.record import Record
+from hf_ddp_ext.scripts.sweep_file.file import Hyperband, SweepFile, is_constant
+from hf_ddp_ext.scripts.sweep_file.parameters import Choices, Parameter, Stored
+from hf_ddp_ext.search.coordinator.progress import quiet_optuna
 
+_FIRST_SHOWN = 5
 RANDOM_TRIALS = 10
 """With the method bayes, this many trials are drawn at random before the scores are used."""
 
@@ -51,8 +52,25 @@ def values_of(file: SweepFile, stored: Callable[[str, Parameter], Stored]) -> di
     }
 
 
-def sampler_for(file: SweepFile) -> optuna.samplers.BaseSampler:
-    return {"grid": GridSampler, "random": RandomSampler, "bayes": BayesSampler}[file.method](file.searched)
+def sampler_for(file: SweepFile, seed: int | None = None, trials: int = 0) -> optuna.samplers.BaseSampler:
+    """`trials` is the number that the study has already."""
+    if file.method == "bayes":
+        return BayesSampler(file.searched, seed, trials)
+    return GridSampler(file.searched) if file.method == "grid" else RandomSampler(file.searched, seed)
+
+
+def first_values(file: SweepFile, seed: int | None) -> list[dict[str, Value]]:
+    """Return the values of a new study's first trials."""
+    with quiet_optuna():
+        study = optuna.create_study(sampler=sampling.sampler_for(file, seed))
+    count = study.sampler.trials_left(study) if isinstance(study.sampler, sampling.GridSampler) else _FIRST_SHOWN
+    trials = (study.ask() for _ in range(min(count, file.run_cap or count, _FIRST_SHOWN)))
+    return [sampling.values_of(file, partial(sampling.suggest, trial)) for trial in trials]
+
+
+def is_on_grid(parameter: Parameter, stored: Stored) -> bool:
+    """Tell whether a value within the bounds is also one of the steps."""
+    return parameter.restore(stored) == stored or isinstance(parameter, Choices)  # type: ignore[arg-type]
 
 
 def pruner_for(file: SweepFile) -> optuna.pruners.BasePruner:
@@ -62,21 +80,23 @@ def pruner_for(file: SweepFile) -> optuna.pruners.BasePruner:
 class RandomSampler(optuna.samplers.RandomSampler):
     """Draws from the file's distributions, most of which Optuna does not have."""
 
-    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
+    def __init__(self, parameters: Mapping[str, Parameter], seed: int | None) -> None:
         super().__init__()
         self._parameters = parameters
-        self._generator = random.Random()
+        self._seed = seed
 
     def sample_independent(self, study: optuna.Study, trial: FrozenTrial, name: str, _: BaseDistribution) -> Stored:
-        return self._parameters[name].draw(self._generator)
+        """With a seed, a trial's values do not depend on which trial asked first."""
+        seed = None if self._seed is None else f"{self._seed} {trial.number} {name}"
+        return self._parameters[name].draw(random.Random(seed))
 
 
 class BayesSampler(optuna.samplers.TPESampler):
     """Optuna's TPE, whose first trials come from the file's distributions."""
 
-    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
-        super().__init__(n_startup_trials=RANDOM_TRIALS)
-        self._first = RandomSampler(parameters)
+    def __init__(self, parameters: Mapping[str, Parameter], seed: int | None, trials: int) -> None:
+        super().__init__(n_startup_trials=RANDOM_TRIALS, seed=None if seed is None else (seed + trials) % 2**32)
+        self._first = RandomSampler(parameters, seed)
 
     def sample_independent(self, study: optuna.Study, trial: FrozenTrial, name: str, kind: BaseDistribution) -> object:
         scored = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
@@ -148,17 +168,23 @@ class GridSampler(optuna.samplers.RandomSampler):
                 return
 
 
-class HyperbandPruner(optuna.pruners.SuccessiveHalvingPruner):
+class HyperbandPruner(optuna.pruners.BasePruner):
     """At each band, keeps the best 1/eta of the trials. Bands count loggings of the metric, and not steps."""
 
     def __init__(self, settings: Hyperband) -> None:
-        super().__init__(min_resource=settings.first_band, reduction_factor=settings.eta)
         self._settings = settings
 
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
-        values = [value for _, value in sorted(trial.intermediate_values.items())]
-        if not self._settings.is_strict:  # a trial is then judged by its best value so far
-            values = list(accumulate(values, min if study.direction.name == "MINIMIZE" else max))
-        counted = copy.copy(trial)
-        counted.intermediate_values = dict(enumerate(values, 1))
-        return len(values) < self._settings.end and super().prune(study, counted)
+        band = len(trial.intermediate_values)
+        if band not in self._settings.bands:
+            return False
+        sign = 1 if study.direction.name == "MINIMIZE" else -1
+        others = [each for each in study.get_trials(deepcopy=False) if len(each.intermediate_values) >= band]
+        scores = sorted(self._score(each, band, sign) for each in others)
+        return self._score(trial, band, sign) > scores[max(1, int(len(scores) / self._settings.eta)) - 1]
+
+    def _score(self, trial: FrozenTrial, band: int, sign: int) -> float:
+        """Unless the file says `strict`, a trial is judged by its best value so far."""
+        values = [sign * value for _, value in sorted(trial.intermediate_values.items())[:band]]
+        values = [math.inf if math.isnan(value) else value for value in values]
+        return values[-1] if self._settings.is_strict else min(values)

@@ -1,12 +1,12 @@
 """Reading YAML or JSON into plain values, and taking keys out of them with errors that name the place."""
 
+import difflib
 import json
 import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
 
 import chardet
 from ruamel.yaml import YAML
@@ -16,14 +16,13 @@ from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 from ruamel.yaml.reader import ReaderError
 
 from hf_ddp_ext.errors import SweepFileError
-from hf_ddp_ext.log import nearest
+from hf_ddp_ext.log import nearest, say_once
+from hf_ddp_ext.scripts.run.flags import Value
 
 MOST_BYTES = 100_000
 MOST_DEPTH = 20
 MOST_VALUES = 50_000
 """With each use of a YAML anchor counted in full."""
-
-Value: TypeAlias = "bool | int | float | str | list[Value] | dict[str, Value] | None"
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _MARGINS = re.compile(r"^[ \t\xa0]*(?:[\w./-]*[:-][ \t\xa0]+)?|(?<![ \t\xa0])[ \t\xa0]+(?=\r?$)", re.MULTILINE)
@@ -86,14 +85,20 @@ class Section:
         if not isinstance(value, dict):
             example = f", such as {next(iter(keys))}: ..." if keys else ""
             raise SweepFileError(f"{place or 'The file'} must hold keys and values{example}, not {value!r:.80}.")
-        self.values = value
+        self.values: dict[str, Value] = {}
         self.place = place
-        for key in value:
-            if keys is not None and key not in keys:
-                raise SweepFileError(
-                    f"The key {self.path(key)!r} is not supported.{nearest(key, keys)} "
-                    f"The keys that can stand there are: {', '.join(keys)}."
-                )
+        for key, part in value.items():
+            name = key if keys is None else key.lower()
+            if name in self.values:
+                raise SweepFileError(f"The key {self.path(name)!r} stands twice. Keep one.")
+            if keys is None or name in keys:
+                self.values[name] = part
+                continue
+            # W&B only warns of a key that it does not know, but a misspelt one would change the sweep.
+            absent = [each for each in keys if each not in map(str.lower, value)]
+            if close := difflib.get_close_matches(name, absent, 1, 0.75):
+                raise SweepFileError(f"The key {self.path(key)!r} is not supported. Did you mean {close[0]!r}?")
+            say_once(f"The sweep file's key {self.path(key)!r} is not used. These are: {', '.join(keys)}.")
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -112,9 +117,9 @@ class Section:
 
     def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
         value = self.values[key] if key in self else default
-        if not isinstance(value, str) or value not in choices:
+        if not isinstance(value, str) or value.lower() not in choices:
             raise self.wrong(key, f"one of {', '.join(choices)}", nearest(str(value or "").lower(), choices))
-        return value
+        return value.lower()
 
     def number(self, key: str, default: float | None = None, above: float = -math.inf) -> float:
         value = self.values[key] if key in self else default

@@ -1,0 +1,186 @@
+"""What a search has found. The end of a search, `hf-ddp study status` and the report all begin with these lines."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from hf_ddp_ext import masking
+from hf_ddp_ext.search.study import choices, folders
+from hf_ddp_ext.search.study.describe import best_trials, printable
+from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
+
+_MOST_BEST = 5
+_EDGE = 0.05
+"""A value lies at the edge if it is within this share of its range from an end."""
+_FEWEST_FOR_A_TREND = 15
+
+
+def best_runs(study: optuna.Study, known_choices: Mapping[str, list[object]]) -> list[dict[str, Any]]:
+    """Describe the best trials as `BestRun` does. A choice that a storage has turned into a list is a tuple again."""
+
+    def original(name: str, value: object) -> object:
+        index = choices.position(known_choices.get(name, ()), value)
+        return value if index is None else known_choices[name][index]
+
+    return [
+        {
+            "run_id": str(trial.number),
+            "objective": trial.values if len(study.directions) > 1 else trial.value,
+            "hyperparameters": {name: original(name, value) for name, value in trial.params.items()},
+        }
+        for trial in best_trials(study)
+    ]
+
+
+def why_none_succeeded(study: optuna.Study) -> str:
+    causes: dict[str, list[int]] = {}
+    for trial in study.get_trials(deepcopy=False):
+        cause = trial.user_attrs.get("failure") if trial.state == TrialState.FAIL else None
+        causes.setdefault(cause or trial.state.name.lower(), []).append(trial.number)
+    lines = [f"\n  trial {', '.join(map(str, numbers))}: {cause}" for cause, numbers in list(causes.items())[:10]]
+    return "No trial succeeded." + ("".join(lines) or " None ran: check n_trials, max_trials and timeout.")
+
+
+def findings(study: optuna.Study) -> list[str]:
+    """Return the verdict or the gain, the best values, the model's folder, the command, and then any hints."""
+    record = StudyRecord.of(study)
+    best = best_trials(study)
+    if record.no_winner or not best:
+        return [printable(record.no_winner or "No trial is complete yet.")]
+    lines = [_about(trial) for trial in best[:_MOST_BEST]]
+    if len(best) > _MOST_BEST:
+        lines.append(f"{len(best) - _MOST_BEST} more trials are on the Pareto front.")
+    if len(study.directions) == 1:
+        complete = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        verdict = verdict_of(study)
+        lines = [*([verdict["sentence"]] if verdict else _gain(study, best[0])), *lines]
+        lines += [*_where(study, best[0]), *_edges(best[0], complete), *_without_effect(complete)]
+    return [printable(line) for line in lines]
+
+
+def verdict_of(study: optuna.Study) -> dict[str, Any] | None:
+    """Return the stored verdict, unless a later trial has beaten the one that it is about."""
+    verdict = StudyRecord.of(study).verdict
+    return verdict if verdict and [verdict["trial"]] == [trial.number for trial in best_trials(study)] else None
+
+
+def baseline_of(study: optuna.Study) -> FrozenTrial | None:
+    """Return the last try of the trial that has the user's own values."""
+    values = StudyRecord.of(study).baseline
+    if not values:
+        return None
+    queued = [(trial, trial.system_attrs.get("fixed_params", {})) for trial in study.get_trials(deepcopy=False)]
+    first = next((trial for trial, given in queued if choices.as_stored(given) == choices.as_stored(values)), None)
+    token = first and TrialRecord.of(first).token
+    return next((trial for trial, _ in reversed(queued) if token and TrialRecord.of(trial).token == token), first)
+
+
+def _about(trial: FrozenTrial) -> str:
+    """The values are given in full, so that they can be copied."""
+    values = ", ".join(f"{name}={value}" for name, value in trial.params.items())
+    scores = ", ".join(f"{score:.6g}" for score in trial.values)
+    return f"Best: trial {trial.number} scored {scores}" + (values and f" with {values}")
+
+
+def _gain(study: optuna.Study, best: FrozenTrial) -> list[str]:
+    baseline = baseline_of(study)
+    if baseline is None or baseline.state != TrialState.COMPLETE:
+        return []
+    if baseline.value == best.value:
+        return ["No trial has beaten your own values."]
+    gain = abs(best.values[0] - baseline.values[0])
+    return [
+        f"The best trial leads your own values, which scored {baseline.value:.6g}, by {gain:.3g}. Some of that may be luck."
+    ]
+
+
+def _where(study: optuna.Study, best: FrozenTrial) -> list[str]:
+    record = TrialRecord.of(best)
+    number, saved = StudyRecord.of(study).model or (None, None)
+    lines = []
+    if number == best.number:
+        lines.append(f"Its model: {saved}")
+    elif saved and verdict_of(study):
+        lines.append(f"The model with your own values: {saved}")
+    elif own := folders.of_record(record):
+        lines.append(f"Its folder: {_shown(Path(own[0].root or record.keeps_model_in or '', own[0].name))}")
+    if record.command:
+        secret = f" ({masking.MASK} stands for a token or a password)" if masking.MASK in record.command else ""
+        lines += [f"To train with these values again{secret}:", f"  {record.command}"]
+    return lines
+
+
+def _shown(path: Path) -> Path:
+    return path.relative_to(os.getcwd()) if path.is_relative_to(os.getcwd()) else path
+
+
+def _edges(best: FrozenTrial, complete: Sequence[FrozenTrial]) -> list[str]:
+    lines = []
+    for name, distribution in best.distributions.items():
+        if len({str(trial.params.get(name)) for trial in complete}) < 2:
+            continue
+        if end := _edge_of(distribution, best.params[name]):
+            lines.append(
+                f"{name}={best.params[name]:g} lies at the {end} edge of its range. A wider range may do better."
+            )
+    return lines
+
+
+def _edge_of(distribution: optuna.distributions.BaseDistribution, value: Any) -> str | None:
+    """Nothing lies beyond a lower bound of 0, such as no weight decay."""
+    if isinstance(distribution, CategoricalDistribution):
+        numbers: list[Any] = [each for each in distribution.choices if type(each) in (int, float)]
+        if len(numbers) < max(3, len(distribution.choices)):
+            return None
+        low, high = min(numbers), max(numbers)
+        place = {low: 0.0, high: 1.0}.get(value, 0.5)
+    elif isinstance(distribution, FloatDistribution | IntDistribution) and distribution.high > distribution.low:
+        scale = math.log if distribution.log else float
+        low, high = distribution.low, distribution.high
+        place = (scale(value) - scale(low)) / (scale(high) - scale(low))
+    else:
+        return None
+    return "upper" if place >= 1 - _EDGE else "lower" if place <= _EDGE and low != 0 else None
+
+
+def _without_effect(complete: Sequence[FrozenTrial]) -> list[str]:
+    names = dict.fromkeys(name for trial in complete for name in trial.params)
+    idle = [name for name in names if _makes_no_difference(name, [each for each in complete if name in each.params])]
+    return [f"The scores show no effect of {', '.join(idle)}."] if idle else []
+
+
+def _makes_no_difference(name: str, trials: Sequence[FrozenTrial]) -> bool:
+    """Go by the trials that differ in nothing else. Where there are none, test whether its values rank the scores."""
+    alike: dict[str, list[FrozenTrial]] = {}
+    for trial in trials:
+        alike.setdefault(
+            str(sorted((key, str(value)) for key, value in trial.params.items() if key != name)), []
+        ).append(trial)
+    pairs = [pair for each in alike.values() for pair in combinations(each[:30], 2)]
+    if pairs := [(one, other) for one, other in pairs if one.params[name] != other.params[name]]:
+        return all(one.value == other.value for one, other in pairs)
+    groups = _scores_by_value(name, trials)
+    if len(trials) < _FEWEST_FOR_A_TREND or len(groups) < 2 or len({trial.value for trial in trials}) < 2:
+        return False
+    from scipy import stats
+
+    return bool(stats.kruskal(*groups).pvalue > 0.5)
+
+
+def _scores_by_value(name: str, trials: Sequence[FrozenTrial]) -> list[list[float]]:
+    """Group the scores by choice, or into the lowest, middle and highest third of the values."""
+    groups: dict[object, list[float]] = {}
+    is_choice = any(isinstance(trial.distributions[name], CategoricalDistribution) for trial in trials)
+    ordered = trials if is_choice else sorted(trials, key=lambda trial: trial.params[name])
+    for index, trial in enumerate(ordered):
+        groups.setdefault(str(trial.params[name]) if is_choice else 3 * index // len(trials), []).append(
+            trial.values[0]
+        )
+    return list(groups.values())
