@@ -19,8 +19,8 @@ that uses HfArgumentParser also takes --ddp_hang_timeout and the package's other
   --set NAME=VALUE  give the script a value: as a flag, a Hydra key, a key of wandb.config, a constant at its top, a
                     field of its training arguments, or Class.field of another config, such as LoraConfig.r
 
-Other FLAGS are those of `hf-ddp launch`, such as --nproc-per-node N. Without them the script runs in this process: alone,
-or as one rank if torchrun, srun, mpirun or accelerate has started it.
+Other FLAGS are those of `hf-ddp launch`, such as --nproc-per-node N. Without them the script runs in this process:
+alone, or as one rank if torchrun, srun, mpirun or accelerate has started it.
 """
 
 

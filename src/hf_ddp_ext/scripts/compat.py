@@ -10,7 +10,7 @@ from multiprocessing import forkserver
 
 def stop_fork_server() -> None:
     """The next child starts a new one. A server that is still importing is killed, since it would not answer."""
-    server = forkserver._forkserver  # type: ignore[attr-defined]
+    server = vars(forkserver)["_forkserver"]
     if server._forkserver_pid is not None:
         os.kill(server._forkserver_pid, signal.SIGKILL)
         server._stop()

@@ -7,6 +7,7 @@ from typing import Literal
 from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.search.coordinator.changes import Inputs
 from hf_ddp_ext.search.goals import Goal
+from hf_ddp_ext.search.study.folders import Folder, PausedState
 
 
 @dataclass
@@ -27,16 +28,16 @@ class Order:
     """The intermediate values of earlier tries, by step."""
     scales_steps: bool = True
     """False for a study whose earlier trials reported plain step numbers."""
-    losers: list["Folder"] = field(default_factory=list)
+    losers: list[Folder] = field(default_factory=list)
     """Folders whose checkpoints nothing needs any more."""
-    beaten: list["Folder"] = field(default_factory=list)
+    beaten: list[Folder] = field(default_factory=list)
     """Folders that hold the weights of a trial that is no longer the best."""
     wants_inputs: bool = False
     """The coordinator wants to hear what the trial trains on, if it is presharded or the study `is_stored`."""
     is_stored: bool = False
     segment: "Segment | None" = None
     """It is None without the scheduler."""
-    stale: list["PausedState"] = field(default_factory=list)
+    stale: list[PausedState] = field(default_factory=list)
     """Paused states that nothing needs any more."""
     runs: dict[str, str] = field(default_factory=dict)
     """The runs that its earlier tries and segments have opened in loggers."""
@@ -54,25 +55,6 @@ class Segment:
     """The next rung at which the scheduler wants a score."""
     kept: int | None
     """The rung whose paused state the trial goes on from. Without one, it trains its earlier segments again."""
-
-
-@dataclass(frozen=True)
-class Folder:
-    """A trial's folder, and the token that it must carry to be touched."""
-
-    name: str
-    token: str | None
-    root: str | None = None
-    """Its `output_dir`, where that is not the same for all trials."""
-
-
-@dataclass(frozen=True)
-class PausedState:
-    """The checkpoint that a trial wrote when it paused at a rung."""
-
-    folder: Folder
-    rung: int | None
-    """None stands for all rungs, when the trial has ended."""
 
 
 @dataclass

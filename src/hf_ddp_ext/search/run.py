@@ -20,9 +20,10 @@ from hf_ddp_ext.search import compat, rpc
 from hf_ddp_ext.search.coordinator import progress
 from hf_ddp_ext.search.coordinator.dispatch import Coordinator
 from hf_ddp_ext.search.known import Known
-from hf_ddp_ext.search.messages import Folder, NextTrial, Order, Outcome, PausedState, Wait
+from hf_ddp_ext.search.messages import NextTrial, Order, Outcome, Wait
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.study import folders, journal_file, recovery, storage
+from hf_ddp_ext.search.study.folders import Folder, PausedState
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
 from hf_ddp_ext.search.worker.runner import TrialRunner
 from hf_ddp_ext.search.worker.shared_trial import SharedStudy, SharedTrial

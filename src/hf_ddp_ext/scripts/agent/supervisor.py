@@ -151,6 +151,7 @@ class _Watch:
             self._end_soon()
             return True
         assert caller is not None
+        answer: tuple[object, BaseException | None]
         try:
             answer = (caller.call(message), None)
         except RankFailure:

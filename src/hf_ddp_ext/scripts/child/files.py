@@ -90,7 +90,8 @@ class ProjectFiles:
         """Return the code and the files that the score depends on, and what was written before the training."""
         files = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType]
         code = [file for file in files if isinstance(file, str) and file.endswith(".py") and self._watches(file)]
-        found = dict.fromkeys([*filter(None, [self._script.path and str(self._script.path)]), *code, *self._inputs])
+        script = [str(self._script.path)] if self._script.path else []
+        found = dict.fromkeys([*script, *code, *self._inputs])
         return [path for path in found if path not in self._written], sorted(self._made)[:_MOST_INPUTS]
 
     def _watches(self, path: str) -> bool:
@@ -173,7 +174,7 @@ class ProjectFiles:
 
 
 def hide_contents(folder: str, patcher: Patcher) -> None:
-    """Until `patcher` closes, a folder lists as empty. Scripts refuse an `output_dir` that is not, or resume from it."""
+    """Until `patcher` closes, a folder lists as empty. Scripts refuse, or resume from, one that is not."""
     patcher.apply(os, partial(_list_nothing, os.path.abspath(folder)), partial(_scan_nothing, os.path.abspath(folder)))
 
 

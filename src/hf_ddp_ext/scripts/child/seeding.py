@@ -1,6 +1,7 @@
 """Making what a script draws before it sets a seed, such as a split of its data, the same in all trials."""
 
 import itertools
+import pickle
 import random
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +21,7 @@ class Draws:
         self.were_unseeded = False
         self._states: dict[str, Callable[[], object]] = {
             "python": random.getstate,
-            "numpy": lambda: repr(np.random.get_state()[2:]) + np.random.get_state()[1].tobytes().hex(),  # type: ignore[union-attr]
+            "numpy": lambda: pickle.dumps(np.random.get_state()),
             "torch": lambda: torch.get_rng_state().numpy().tobytes(),
         }
         self._ours = {name: state() for name, state in self._states.items()}

@@ -85,7 +85,8 @@ class DiskCheck:
         news = f"The remaining trials will take about {_shown(needed)} on disk, and {_shown(free)} are free."
         if needed > free:
             raise SearchRefused(
-                f"{news} Pass --keep-checkpoints best, let the script save less, or make room. The finished trials are kept."
+                f"{news} Pass --keep-checkpoints best, let the script save less, or make room. The finished "
+                "trials are kept."
             )
         logger.info(news)
 

@@ -189,9 +189,8 @@ class Sweep:
             logger.info(f"The target of {file.metric.target:g} has been reached, so no new trial starts.")
             options.n_trials = 0
         elif options.max_trials is not None and begun + (options.n_trials or 1) > options.max_trials:
-            logger.info(
-                f"The file's run_cap of {file.run_cap} leaves room for {max(0, left or 0)} more trials. Raise it for more."
-            )
+            room = f"leaves room for only {left} more trials" if left and left > 0 else "has been reached"
+            logger.info(f"The file's run_cap of {file.run_cap} {room}. Raise it for more.")
         elif left is None:
             logger.info("With neither run_cap nor --count, the sweep goes on until `hf-ddp study stop` or Ctrl-C.")
         return left

@@ -100,7 +100,7 @@ class Setting:
         return cut([seat.host for seat in agent.seats], size)
 
     def probe(self, job: Job, agent: Agent, source: Source, size: int, limit: float | None) -> Result:
-        """Collective: run the script up to its first `train()`, on `size` ranks. Raise SetupError if it cannot get there."""
+        """Collective: run the script up to its first `train()`, on `size` ranks. Raise SetupError if that fails."""
         result = self._probe_until_it_works(job, agent, size, limit)
         assert result.findings is not None
         self.findings = result.findings

@@ -1,6 +1,6 @@
-"""Whether the winner is really better than the script's own values, by runs on fresh seeds. Lower scores are better here.
+"""Whether the winner is really better than the script's own values, by runs on fresh seeds.
 
-The scores that chose the winner do not count, since the best of many is also the luckiest.
+The scores that chose the winner do not count, since the best of many is also the luckiest. Lower is better here.
 """
 
 import math
@@ -13,7 +13,7 @@ FEWEST_SEEDS = 2
 _CONFIDENCE = 0.9
 _EARLY_CONFIDENCE = 0.99
 _FAR = 20
-"""A gain is far beyond the noise if it is this many times the spread of the winner's runs, and a tenth of their score."""
+"""A gain is far beyond the noise if it is this many times the spread of the winner's runs, and 10% of their score."""
 
 
 @dataclass

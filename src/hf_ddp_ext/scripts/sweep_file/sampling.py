@@ -62,10 +62,10 @@ def sampler_for(file: SweepFile, seed: int | None = None, trials: int = 0) -> op
 def first_values(file: SweepFile, seed: int | None) -> list[dict[str, Value]]:
     """Return the values of a new study's first trials."""
     with quiet_optuna():
-        study = optuna.create_study(sampler=sampling.sampler_for(file, seed))
-    count = study.sampler.trials_left(study) if isinstance(study.sampler, sampling.GridSampler) else _FIRST_SHOWN
+        study = optuna.create_study(sampler=sampler_for(file, seed))
+    count = study.sampler.trials_left(study) if isinstance(study.sampler, GridSampler) else _FIRST_SHOWN
     trials = (study.ask() for _ in range(min(count, file.run_cap or count, _FIRST_SHOWN)))
-    return [sampling.values_of(file, partial(sampling.suggest, trial)) for trial in trials]
+    return [values_of(file, partial(suggest, trial)) for trial in trials]
 
 
 def is_on_grid(parameter: Parameter, stored: Stored) -> bool:

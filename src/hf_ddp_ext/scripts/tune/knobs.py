@@ -17,7 +17,7 @@ def own_value(findings: Findings, name: str) -> Value:
 
 def rate(findings: Findings, script: str) -> tuple[str, float]:
     """Return the name that sets the rate which the optimizer really has, and the script's own value for it."""
-    in_use = findings.rates or [findings.own[routes.FIELD]["learning_rate"]]
+    in_use: list[Value] = [*findings.rates] or [findings.own[routes.FIELD]["learning_rate"]]
     names = [name for route in routes.ORDER for name in findings.own[route] if _RATE.fullmatch(name)]
     values = {
         name: value for name in names if isinstance(value := own_value(findings, name), float | int) and value > 0

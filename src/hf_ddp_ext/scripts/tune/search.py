@@ -50,7 +50,8 @@ class Tune(Sweep):
         more = "a few other values, " if self._budget > DEFAULT_BUDGET else ""
         plan = (
             f"The plan is to {metric.goal} {metric.name}: first your own {self._name}={self._own:g}, then rates "
-            f"{ladder.STEP} times apart, {more}and then a verdict from fresh seeds. That takes at most {self._budget} trainings."
+            f"{ladder.STEP} times apart, {more}and then a verdict from fresh seeds. That takes at most "
+            f"{self._budget} trainings."
         )
         return [*lines, plan]
 
@@ -139,9 +140,8 @@ class Tune(Sweep):
         if trial.params == {self._name: self._own} and trial.state == TrialState.COMPLETE:
             rounds = math.ceil((self._budget - 1) * self._size / self._job.size)
             seconds = time.monotonic() - self._began
-            logger.info(
-                f"One training took {tqdm.format_interval(seconds)}, so the rest should take at most about {tqdm.format_interval(rounds * seconds)}."
-            )
+            one, rest = map(tqdm.format_interval, (seconds, rounds * seconds))
+            logger.info(f"One training took {one}, so the rest should take at most about {rest}.")
 
     # The verdict.
 

@@ -28,12 +28,10 @@ from hf_ddp_ext.search.halving.wave import Entry
 from hf_ddp_ext.search.known import Known
 from hf_ddp_ext.search.messages import (
     Finding,
-    Folder,
     NextTrial,
     Order,
     Outcome,
     OwnRates,
-    PausedState,
     RungReached,
     Segment,
     StudyCall,
@@ -43,6 +41,7 @@ from hf_ddp_ext.search.messages import (
 from hf_ddp_ext.search.options import Options, directions_of
 from hf_ddp_ext.search.study import folders, jobs, storage
 from hf_ddp_ext.search.study.describe import best_trials
+from hf_ddp_ext.search.study.folders import Folder, PausedState
 from hf_ddp_ext.search.study.records import TrialRecord
 from hf_ddp_ext.search.study.recovery import TrialRecovery
 

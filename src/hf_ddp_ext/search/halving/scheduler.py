@@ -16,8 +16,9 @@ from hf_ddp_ext.search.halving import promotion, wave
 from hf_ddp_ext.search.halving.promotion import Curve, Task
 from hf_ddp_ext.search.halving.time_plan import TimePlan
 from hf_ddp_ext.search.halving.wave import Entry, Wave
-from hf_ddp_ext.search.messages import PausedState, RungReached, Verdict, Wait
+from hf_ddp_ext.search.messages import RungReached, Verdict, Wait
 from hf_ddp_ext.search.study import folders
+from hf_ddp_ext.search.study.folders import PausedState
 from hf_ddp_ext.search.study.records import TrialRecord
 from hf_ddp_ext.search.study.recovery import TrialRecovery
 

@@ -4,16 +4,35 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from hf_ddp_ext.search.messages import Folder, PausedState
 from hf_ddp_ext.search.study.records import TrialRecord
 
 MARKER = "hf_ddp_ext_trial.json"
 BEST_MODEL = ".best-model"
 """The folder, inside a trial's own, that holds its final weights for as long as it is the best."""
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A trial's folder, and the token that it must carry to be touched."""
+
+    name: str
+    token: str | None
+    root: str | None = None
+    """Its `output_dir`, where that is not the same for all trials."""
+
+
+@dataclass(frozen=True)
+class PausedState:
+    """The checkpoint that a trial wrote when it paused at a rung."""
+
+    folder: Folder
+    rung: int | None
+    """None stands for all rungs, when the trial has ended."""
 
 
 def is_foreign(folder: Path, token: str | None) -> bool:

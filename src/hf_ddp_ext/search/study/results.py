@@ -96,9 +96,7 @@ def _gain(study: optuna.Study, best: FrozenTrial) -> list[str]:
     if baseline.value == best.value:
         return ["No trial has beaten your own values."]
     gain = abs(best.values[0] - baseline.values[0])
-    return [
-        f"The best trial leads your own values, which scored {baseline.value:.6g}, by {gain:.3g}. Some of that may be luck."
-    ]
+    return [f"The best trial leads your own values ({baseline.value:.6g}) by {gain:.3g}. Some of that may be luck."]
 
 
 def _where(study: optuna.Study, best: FrozenTrial) -> list[str]:

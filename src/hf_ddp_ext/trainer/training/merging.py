@@ -21,7 +21,7 @@ _PADDING_COLLATORS = (
 
 
 class _Raised(int):
-    """A setting that has been multiplied for a parallel trial. It is not multiplied again in a copy of the arguments."""
+    """A setting that was multiplied for a parallel trial. A copy of the arguments does not multiply it again."""
 
     factor: int
 
