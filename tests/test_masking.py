@@ -3,11 +3,11 @@
 import shlex
 
 import pytest
-from test_sweep import ARGS, sweep, trials
 
 import toys
 from hf_ddp_ext import masking
 from hf_ddp_ext.monitor.report import FILE_NAME
+from sweeps import ARGS, sweep, trials
 
 FAILING = """
 import argparse, runpy, sys

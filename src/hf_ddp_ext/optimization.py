@@ -50,7 +50,7 @@ def optimize(
     # An objective may end as a script does, with trainer.end() or destroy_process_group().
     with job.call("optimize()"), compat.keeping_default_group() if job.size > 1 else nullcontext():
         search = Search(job, Options.parse("optimize()", job.size, options))
-        study = search.run(lambda active: objective(active.trial))  # type: ignore[arg-type]
+        study = search.run(lambda active: objective(active.trial))
         search.raise_if_unfinished()
         zero.agree_on_ids(job.group)
     runs = best_runs(study, search.summary.choices)

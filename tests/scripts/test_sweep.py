@@ -2,47 +2,21 @@
 
 import json
 import shlex
-import sys
-from pathlib import Path
-from types import SimpleNamespace
+import shutil
 
 import pytest
 from test_sweep_file import EXAMPLE
 
 import toys
-from commands import TRAINING, UNEDITED, result_in
-from hf_ddp_ext import cli
-from hf_ddp_ext.search.study.storage import load_study
+from commands import UNEDITED, result_in
+from sweeps import ARGS, TRAIN, agent, command, folder, grid, states, sweep, sweep_script, trials
 from toys import save_tiny
 
-ARGS = [UNEDITED, *TRAINING, "--per_device_train_batch_size=4", "--output_dir", "out"]
 EVALUATING = ["--eval_strategy=steps", "--eval_steps=2"]
 RATES = "method: grid\nparameters:\n  learning_rate: {values: [0.3, 1e-2, 1e-3, 1e-4]}\n"
 
 
-def command(ranks, words, count=2, code=0):
-    outcome = ranks.launch(lambda rank: cli.main(words), count)
-    assert outcome.results == [code] * count and outcome.codes == [0] * count, outcome.output
-    return outcome.output
-
-
-def sweep(ranks, text, *words, flags=(), **options):
-    (ranks.folder / "sweep.yaml").write_text(text, encoding="utf-8")
-    return command(ranks, ["sweep", *flags, "sweep.yaml", *(words or ARGS)], **options)
-
-
-def trials(ranks, journal="out/study.log"):
-    return load_study(ranks.folder / journal, "sweep").trials
-
-
-def states(ranks):
-    return " ".join(trial.state.name for trial in trials(ranks))
-
-
-def folder(ranks, number):
-    return ranks.folder / "out" / f"run-{number}" / "trainer-0"
-
-
+@pytest.mark.sampled
 @pytest.mark.parametrize("ranks_per_trial", [1, 2])
 def test_each_trial_has_its_values_and_the_printed_command_gives_the_best_score(ranks, ranks_per_trial):
     note = "--$(touch made) `a` 'b' \"é\";"
@@ -68,40 +42,36 @@ def test_each_trial_has_its_values_and_the_printed_command_gives_the_best_score(
         )
         assert (result["note"], result["tags"]) == (note, ["a", "b c"])
     best = min(found, key=lambda trial: trial.value)
-    assert f"Trial {best.number} is the best" in output and f"Its folder: {folder(ranks, best.number)}" in output
+    assert f"Best: trial {best.number} " in output and "Its model: out\n" in output
+    assert result_in(ranks.folder / "out")["loss"] == pytest.approx(best.value, abs=1e-6)
     again = shlex.split(next(line for line in output.splitlines() if line.startswith("  hf-ddp run")))
     assert again[:4] == ["hf-ddp", "run", "--nproc-per-node", "2"]
     command(ranks, ["run", *again[4:]])
     assert result_in(ranks.folder / "out" / "best")["loss"] == pytest.approx(best.value, abs=1e-6)
 
 
-def test_failed_trials_are_recorded_and_the_same_command_goes_on_after_a_kill(ranks):
-    text = "method: grid\nparameters: {fault: {values: ['', raise, exit, kill, none]}}"
-    words = [*ARGS, "--save_steps=2", "--learning_rate=0.1"]
-    (ranks.folder / "sweep.yaml").write_text(text)
-    assert all(ranks.launch(lambda rank: cli.main(["sweep", "sweep.yaml", *words])).codes)
-    sweep(ranks, text, *words, "--ddp_hang_timeout=99")
-    assert states(ranks) == "COMPLETE FAIL FAIL FAIL COMPLETE COMPLETE"
-    first, raised, exited, _, resumed, _ = trials(ranks)
-    assert "a planned fault" in raised.user_attrs["failure"] and "sys.exit(7)" in exited.user_attrs["failure"]
-    assert resumed.params == {"fault": "kill"} and resumed.value == first.value
-    assert result_in(folder(ranks, 3))["steps"] == [5, 6, 7, 8]
-    assert "a change to --seed. Pass --study-name" in sweep(ranks, text, *words, "--seed=1", code=2)
-    output = sweep(ranks, text, *words, "--seed=1", flags=["--allow-changes"])
-    assert "may not be comparable" in output and len(trials(ranks)) == 6
+def test_a_failure_costs_one_trial_and_other_flags_are_not_mixed_into_the_study(ranks):
+    text = grid({"fault": ["", "raise", "exit", "kill"], "width": [6]})
+    output = sweep(ranks, text, flags=["--count=4"])
+    assert states(ranks) == "COMPLETE FAIL FAIL FAIL" and (ranks.folder / "killed").exists()
+    causes = [trial.user_attrs["failure"] for trial in trials(ranks)[1:]]
+    assert "a planned fault" in causes[0] and "sys.exit(7)" in causes[1] and "Rank 1" in causes[2]
+    assert "| ArithmeticError: a planned fault" in output
+    assert "a change to --seed. Pass --study-name" in sweep(ranks, text, *ARGS, "--seed=1", code=2)
+    assert "may not be comparable" in sweep(ranks, text, *ARGS, "--seed=1", flags=["--allow-changes"])
 
 
 def test_sigterm_prints_the_best_so_far(ranks):
     (ranks.folder / "sweep.yaml").write_text("method: grid\nparameters: {fault: {values: [none, preempt, never]}}")
-    outcome = ranks.launch(lambda rank: cli.main(["sweep", "sweep.yaml", *ARGS]), 1)
-    assert outcome.codes == [143] and "Trial 0 is the best" in outcome.output and "same command" in outcome.output
+    outcome = ranks.launch(lambda rank: agent(["sweep", "sweep.yaml", *ARGS]), 1)
+    assert outcome.codes == [143] and "Best: trial 0" in outcome.output and "same command" in outcome.output
     assert states(ranks) == "COMPLETE FAIL WAITING"
 
 
 def test_three_false_starts_end_the_sweep_and_use_nothing_up(ranks):
     text = RATES + "run_cap: 4"
     output = sweep(ranks, text, *ARGS, "--fault=raise", code=1)
-    assert states(ranks) == "FAIL FAIL FAIL" and output.count("Traceback") == 1
+    assert states(ranks) == "FAIL FAIL FAIL" and output.count("| ArithmeticError: a planned fault") == 3
     assert "not be comparable" not in sweep(ranks, text)
     assert [trial.params["learning_rate"] for trial in trials(ranks)[3:]] == [1e-4, 0.3, 1e-2, 1e-3]
 
@@ -112,7 +82,7 @@ def test_a_list_may_be_corrected_after_false_starts_and_later_ones_do_not_hide_t
     sweep(ranks, text % "none, exit", flags=["--count=3"], count=1)
     output = sweep(ranks, text % "none, exit", count=1, code=1)
     assert states(ranks) == "COMPLETE COMPLETE COMPLETE FAIL FAIL FAIL"
-    assert " is the best" in output and "also pass --study-name" in output
+    assert "Best: trial" in output and "also pass --study-name" in output
 
 
 def test_count_limits_a_command_and_run_cap_and_target_limit_the_study(ranks):
@@ -122,18 +92,20 @@ def test_count_limits_a_command_and_run_cap_and_target_limit_the_study(ranks):
     for total in (2, 3):
         sweep(ranks, text, flags=["--count=2"], count=1)
         assert len({trial.params["learning_rate"] for trial in trials(ranks)}) == total
+    assert "run_cap of 3 has been reached" in sweep(ranks, text, flags=["--count=2"], count=1)
     for _ in range(2):
         sweep(ranks, RATES + "metric: {name: train/loss, target: 9}", *ARGS, "--logging_steps=4", flags=["--storage=b"])
         assert [list(trial.intermediate_values) for trial in trials(ranks, "b")] == [[4, 8]]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("ranks_per_trial", [1, 2])
 def test_the_scheduler_pauses_trials_and_the_best_ends_as_it_would_alone(ranks, ranks_per_trial):
     text = "method: grid\nparameters: {learning_rate: {values: [1e-4, 1e-3, 0.2, 3e-3, 1e-2, 3e-2]}}"
     words = [*ARGS, "--max_steps=24"]
     output = sweep(ranks, text, *words, flags=["--scheduler=halving", f"--ranks-per-trial={ranks_per_trial}"])
     best = trials(ranks)[2]
-    assert len(trials(ranks)) == 6 and states(ranks).count("PRUNED") >= 3 and "Trial 2 is the best" in output
+    assert len(trials(ranks)) == 6 and states(ranks).count("PRUNED") >= 3 and "Best: trial 2" in output
     assert result_in(folder(ranks, 2))["steps"][0] > 1 and not list(ranks.folder.glob("out/**/.paused-*"))
     command(ranks, ["run", *words, "--learning_rate=0.2", "--output_dir=alone"])
     assert result_in(ranks.folder / "alone")["loss"] == pytest.approx(best.value, abs=1e-6)
@@ -150,18 +122,19 @@ def test_early_terminate_counts_loggings_of_the_metric(ranks):
     assert [trial.last_step for trial in trials(ranks)] == [8, 4, 4, 4]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("text", "words", "message", "ran"),
     [
         (
             RATES.replace("learning_rate", "learning_rat"),
             [],
-            "no flag --learning_rat. Did you mean '--learning_rate'",
+            "called 'learning_rat'. Did you mean 'learning_rate'",
             0,
         ),
         (RATES + "  width: {values: [2, 2.5]}", [], "--width: invalid int value: '2.5'", 0),
-        (RATES, ["--count", "2"], "no flag --count. The flags of `hf-ddp sweep` go before", 1),
-        (RATES, ["--widht=3"], "no flag --widht. Did you mean '--width'", 1),
+        (RATES, ["--count", "2"], "no flag --count. The flags of hf-ddp go before", 0),
+        (RATES, ["--widht=3"], "no flag --widht. Did you mean '--width'", 0),
         (
             RATES + "metric: {name: eval/los}",
             [],
@@ -184,7 +157,8 @@ def test_a_mistake_gets_one_early_error(ranks, text, words, message, ran):
 
 
 def test_a_lone_file_of_settings_is_named(ranks):
-    assert "only if it is the sole argument" in sweep(ranks, RATES, UNEDITED, "cfg.json", count=1, code=2)
+    output = sweep(ranks, RATES, UNEDITED, "cfg.json", "--output_dir=out", count=1, code=2)
+    assert "only if that is the sole argument" in output
 
 
 def test_a_study_with_other_choices_and_a_file_that_is_no_study_are_refused(ranks):
@@ -195,121 +169,45 @@ def test_a_study_with_other_choices_and_a_file_that_is_no_study_are_refused(rank
     assert states(ranks) == "COMPLETE"
 
 
-HOME_MADE = """
-import os, random, torch, toys, transformers
-from settings import options
-
-torch.distributed.init_process_group("gloo")
-with open(f"seen-{os.environ['RANK']}", "a") as file:
-    print(options.rate, options.twice, random.random(), file=file)
-args = transformers.TrainingArguments(**toys.DEFAULTS | {"learning_rate": options.rate, "output_dir": "own"})
-for stage in range(1 + options.twice):
-    trainer = transformers.Trainer(toys.Regressor(), args, train_dataset=toys.points(16))
-    trainer.train()
-    trainer.save_model()
-trainer.predict(toys.points(5))
-os.chdir("..")
-torch.distributed.destroy_process_group()
-raise SystemExit(0)
-"""
-SETTINGS = """
-import argparse
-parser = argparse.ArgumentParser()
-parser.add_argument("--rate", type=float, required=True)
-parser.add_argument("--twice", action="store_true")
-options = parser.parse_args()
-"""
+def test_a_dry_run_shows_routes_and_commands_and_a_seed_repeats_them(ranks):
+    text = "method: random\nparameters: {learning_rate: {min: 0.01, max: 0.2}}"
+    output = sweep_script(ranks, TRAIN, text=text, flags=["--dry-run", "--seed=3"])
+    assert "learning_rate  goes to a field" in output and not (ranks.folder / "out" / "study.log").exists()
+    sweep_script(ranks, text=text, flags=["--seed=3", "--count=2"])
+    assert all(f"--set learning_rate={trial.params['learning_rate']} train.py" in output for trial in trials(ranks))
 
 
-def test_a_home_made_script_starts_afresh_in_each_trial(ranks):
-    (ranks.folder / "train.py").write_text(HOME_MADE)
-    (ranks.folder / "settings.py").write_text(SETTINGS)
-    (ranks.folder / "sweep.yaml").write_text(
-        "program: train.py\nmethod: grid\nmetric: {name: test/loss}\n"
-        "parameters: {rate: {values: [0.1, 0.2]}, twice: {values: [false, true]}}"
-    )
+def test_an_earlier_studys_best_values_come_first(ranks):
+    sweep_script(ranks, TRAIN)
+    shutil.move(ranks.folder / "out", ranks.folder / "earlier")
+    text = "method: random\nrun_cap: 1\nparameters: {learning_rate: {min: 0.0, max: 1}}"
+    sweep_script(ranks, text=text, flags=["--start-from=earlier/study.log"])
+    assert trials(ranks)[0].params == {"learning_rate": 0.3}
 
+
+def test_only_the_winner_keeps_checkpoints_and_a_disk_that_is_too_small_stops_the_sweep(ranks):
+    words = [*ARGS, "--save_steps=4"]
+    assert "will take about" in sweep(ranks, RATES, *words, flags=["--keep-checkpoints=best"], count=1)
+    assert {path.parts[-3] for path in ranks.folder.glob("out/run-*/*/checkpoint-*")} == {"run-0"}
+    endless = "method: random\nrun_cap: 1e13\nparameters: {learning_rate: {min: 0.01, max: 0.2}}"
+    assert "--keep-checkpoints best" in sweep(ranks, endless, *words, flags=["--storage=b"], count=1, code=2)
+    assert len(trials(ranks, "b")) == 1
+
+
+def test_a_terminal_gets_one_live_table_and_none_of_the_trials_output(ranks):
     def body(rank):
-        finished = []
-        sys.modules["wandb"] = SimpleNamespace(
-            run=SimpleNamespace(finish=lambda: finished.append(1)), __spec__=sys.__spec__
-        )
-        return cli.main(["sweep", "sweep.yaml"]), len(finished)
+        import os
 
-    assert ranks.agreed(body) == (0, 5)
-    assert len({trial.value for trial in trials(ranks, "trainer_output/study.log")} - {None}) == 2
-    seen = [line.split() for line in (ranks.folder / "seen-0").read_text().splitlines()]
-    assert [line[:2] for line in seen] == [["0.1", "False"], ["0.1", "True"], ["0.2", "False"], ["0.2", "True"]]
-    assert len({line[2] for line in seen}) == 1
-    saved = [path.parent.relative_to(ranks.folder / "own") for path in ranks.folder.glob("own/**/*.safetensors")]
-    assert len(saved) == 6 and Path("run-3/trainer-1") in saved
+        os.isatty = lambda descriptor: True
+        return agent(["sweep", "sweep.yaml", *ARGS, "--logging_steps=1"])
+
+    (ranks.folder / "sweep.yaml").write_text(grid({"learning_rate": [0.1, 0.2], "note": ["[red]a"]}))
+    assert ranks.agreed(body, 1, env={"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "120"}) == 0
+    assert "time left" in ranks.output and "1 of 8" in ranks.output and "grad_norm" not in ranks.output
+    assert "grad_norm" in (ranks.folder / "out/run-1/output.log").read_text()
 
 
-PLAIN = """
-import argparse, logging, multiprocessing, os, toys, transformers
-
-parser = argparse.ArgumentParser()
-parser.add_argument("--rate", type=float)
-parser.add_argument("--output_dir")
-options = parser.parse_args()
-multiprocessing.set_start_method("spawn")
-os.makedirs(folder := f"{options.output_dir}-plain")
-logging.basicConfig(filename=f"{folder}/log", format="%(message)s")
-args = transformers.TrainingArguments(**toys.DEFAULTS | {"learning_rate": options.rate, "output_dir": folder})
-trainer = transformers.Trainer(toys.Regressor(), args, train_dataset=toys.points(16), eval_dataset=toys.points(5))
-trainer.train()
-trainer.evaluate()
-trainer.save_model()
-if trainer.is_local_process_zero() and trainer.accelerator.is_local_main_process:
-    logging.warning(f"rank {os.environ['LOCAL_RANK']} had {options.rate}")
-"""
-
-
-def test_each_trial_of_each_group_is_like_a_job_of_its_own(ranks):
-    (ranks.folder / "train.py").write_text(PLAIN)
-    text = "method: grid\nmetric: {name: runtime}\nparameters: {rate: {values: [0.1, 0.2, 0.3, 0.4]}}"
-    output = sweep(ranks, text, "train.py", "--output_dir=out", flags=["--ranks-per-trial=1"])
-    logs = [Path(f"{folder(ranks, number)}-plain", "log").read_text().split() for number in range(4)]
-    assert [log[-1:] for log in logs] == [["0.1"], ["0.2"], ["0.3"], ["0.4"]] and {log[-3] for log in logs} == {
-        "0",
-        "1",
-    }
-    (named,) = [line.removeprefix("Its folder: ") for line in output.splitlines() if line.startswith("Its folder")]
-    assert Path(named, "model.safetensors").exists() and "with eval_runtime = " in output
-
-
-def test_a_script_that_parses_its_flags_only_once_is_refused(ranks):
-    (ranks.folder / "library").mkdir()
-    (ranks.folder / "library" / "settings.py").write_text(SETTINGS)
-    (ranks.folder / "train.py").write_text("import sys\nsys.path.append('library')\n" + HOME_MADE)
-    text = "method: grid\nmetric: {name: test/loss}\nparameters: {rate: {values: [0.1, 0.2]}}"
-    assert "only the first time" in sweep(ranks, text, "train.py", code=2)
-
-
-def test_a_script_without_argparse_and_two_trainings_in_its_folder(ranks):
-    (ranks.folder / "train.py").write_text(
-        "import sys, toys, transformers\n"
-        "given = dict(word.split('=') for word in sys.argv[1:])\n"
-        "changes = {'learning_rate': float(given['optim.rate']), 'output_dir': given['output_dir']}\n"
-        "args = transformers.TrainingArguments(**toys.DEFAULTS | toys.KEEPING_BEST | changes)\n"
-        "for stage in range(2):\n"
-        "    data = {'train_dataset': toys.points(16), 'eval_dataset': toys.points(5)}\n"
-        "    transformers.Trainer(toys.Regressor(), args, **data).train()\n"
-    )
-    text = """
-        method: grid
-        command: ["${env}", python3, train.py, output_dir=out, "${args_no_hyphens}"]
-        parameters: {optim: {parameters: {rate: {values: [0.1, 0.2]}}}}
-    """
-    (ranks.folder / "sweep.yaml").write_text(text)
-    assert "could not be checked" in command(ranks, ["sweep", "sweep.yaml"])
-    assert len({trial.value for trial in trials(ranks)}) == 2
-    assert sorted(path.parent.name for path in ranks.folder.glob("out/run-1/*/checkpoint-6")) == [
-        "trainer-0",
-        "trainer-1",
-    ]
-
-
+@pytest.mark.slow
 def test_the_summarization_example_has_a_sweep(ranks):
     model = save_tiny(toys.translator(), ranks.folder / "tiny")
     words = [f"--model_name_or_path={model}", "--max_target_length=4", "--max_train_samples=8", "--max_eval_samples=2"]

@@ -88,16 +88,15 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         (one("{values: [1, 1e999]}"), "has the value inf"),
         (CLEAN.replace("    values", "    min: 1\n\t\tvalues"), "The file has tabs"),
         (CLEAN.replace("method", "methd"), "'methd' is not supported. Did you mean 'method'"),
-        (CLEAN + "controller: {type: local}", "'controller' is not supported"),
         (CLEAN.replace("grid", "Bayesian"), "Did you mean 'bayes'"),
         (CLEAN.replace("name:", "goal: maximise\n  name:"), "metric.goal must be .* Did you mean 'maximize'"),
         (CLEAN + "method: random", 'duplicate key "method"'),
         (CLEAN + "run_cap: 2.5", "run_cap must be a whole number"),
         (CLEAN + "early_terminate: {type: hyperband}", "needs min_iter"),
-        (CLEAN + "command: [torchrun, '${program}', '${args}']", "launcher flags"),
-        (CLEAN + "command: [python, -m, torch.distributed.run, a.py, '${args}']", "launcher flags"),
-        (CLEAN + "command: [python, a.py, '${args_json_file}']", "is not supported. Did you mean"),
-        (CLEAN + "command: [python, a.py]", r"must have \$\{args\} once"),
+        (CLEAN + "command: [accelerate, launch, --config_file, a.yaml, a.py]", "the flag --config_file"),
+        (CLEAN + "command: [torchrun, --nnodes=2, a.py]", "the flag --nnodes"),
+        (CLEAN + "command: [bash, train.sh, '${args}']", "cannot see into"),
+        (CLEAN + "command: [python, a.py, '${args_jsn}']", "is not supported. Did you mean"),
         (CLEAN + "  output_dir: {values: [a, b]}", "output_dir cannot be searched"),
         (CLEAN + "  hub_token: {values: [a, b]}", "hub_token cannot be searched"),
         (CLEAN + "  --seed: {value: 1}", "without its dashes"),
@@ -129,7 +128,7 @@ def test_a_mistake_is_named(file_of, content, message):
         file_of(content)
 
 
-@pytest.mark.parametrize(("content", "message"), [("[" * 9999, "nested more than"), ('{\n"a": 1 "b"}', "Line 2 is")])
+@pytest.mark.parametrize(("content", "message"), [("[" * 9999, "nested more than"), ('{\n"a": [1}', "Line 2 is")])
 def test_a_mistake_in_json_is_named(file_of, content, message):
     with pytest.raises(SweepFileError, match=message):
         file_of(content, "sweep.json")
@@ -166,12 +165,8 @@ def test_each_distribution(file_of, entry, low, median, high):
 def test_a_huge_grid_is_walked_without_being_built(file_of):
     file = file_of(one("{min: 0, max: 999999999999}", "grid") + "  y: {values: [[a, b], {c: 1}, '[]']}")
     assert sampling.sampler_for(file).trials_left(optuna.create_study()) == 3 * 10**12
-    assert [file.command.flags(values) for values in drawn(file, 4)] == [
-        ["--x=0", "--y", "a", "b"],
-        ["--x=0", '--y={"c": 1}'],
-        ["--x=0", "--y=[]"],
-        ["--x=1", "--y", "a", "b"],
-    ]
+    points = [tuple(values.values()) for values in drawn(file, 4)]
+    assert points == [(0, ["a", "b"]), (0, {"c": 1}), (0, "[]"), (1, ["a", "b"])]
 
 
 def test_a_trial_that_is_queued_from_outside_takes_a_point_only_if_it_is_one(file_of):
@@ -187,11 +182,49 @@ def test_a_trial_that_is_queued_from_outside_takes_a_point_only_if_it_is_one(fil
 def test_the_command_and_the_bands(file_of, monkeypatch):
     monkeypatch.setenv("DATA", "a b")
     words = ["${env}", "${interpreter}", "-m", "${program}", "--data=${envvar:DATA}", 3, "${args_no_boolean_flags}"]
-    more = {"program": "my.module", "command": words, "early_terminate": {"type": "hyperband", "max_iter": 27, "s": 2}}
+    more = {"program": "my.module", "command": words, "early_terminate": {"type": "hyperband", "max_iter": 50, "s": 3}}
     file = file_of(CLEAN + "".join(f"{key}: {json.dumps(value)}\n" for key, value in more.items()))
     assert (file.command.script, file.command.arguments) == (Script("my.module", True), ["--data=a b", "3"])
-    assert file.command.flags({"a": True, "b": False, "c": None, "d": -1}) == ["--a", "--d=-1"]
-    assert (file.hyperband.first_band, file.hyperband.eta, file.hyperband.end) == (3, 3, 27)
+    assert file.hyperband.bands == [1, 5, 16]
+
+
+@pytest.mark.parametrize(
+    ("macro", "words"),
+    [
+        ("args_no_boolean_flags", ["--a", "--c=None", "--d=[1, 2]"]),
+        ("args_no_hyphens", ["a=True", "b=False", "c=None", "d=[1, 2]"]),
+        ("args_no_equals", ["--a", "True", "--b", "False", "--c", "None", "--d", "[1, 2]"]),
+        ("args_append_hydra", ["+a=True", "+b=False", "+c=None", "+d=[1, 2]"]),
+        ("args_override_hydra", ["++a=True", "++b=False", "++c=None", "++d=[1, 2]"]),
+        ("args_json", ['{"a": true, "b": false, "c": null, "d": [1, 2]}']),
+        ("args_json_file", ["values.json"]),
+    ],
+)
+def test_each_macro(file_of, macro, words):
+    command = file_of(CLEAN + f"command: [python, a.py, '${{{macro}}}']").command
+    assert command.words({"a": True, "b": False, "c": None, "d": [1, 2], "LoraConfig.r": 4}, "values.json") == words
+
+
+@pytest.mark.parametrize(
+    ("start", "ranks", "variables"),
+    [
+        ("accelerate launch --num_processes 2 --mixed_precision=bf16", "2", {"ACCELERATE_MIXED_PRECISION": "bf16"}),
+        ("uv run torchrun --standalone --nproc-per-node=4", "4", {}),
+        ("python -m torch.distributed.run --master_port 1234", None, {}),
+        ("env A=b deepspeed --num_gpus=8", "8", {"A": "b"}),
+    ],
+)
+def test_a_launchers_flags_are_applied(file_of, start, ranks, variables):
+    command = file_of(CLEAN + f"command: {json.dumps([*start.split(), 'a.py', '--b'])}").command
+    assert (command.script, command.arguments) == (Script("a.py"), ["--b"])
+    assert (command.launch.ranks, command.launch.variables) == (ranks, variables)
+
+
+def test_letter_case_tags_and_keys_that_wandb_only_warns_of(file_of, caplog):
+    text = one("{min: !!float 1, max: 2}", "Bayes") + "metric: {name: a, goal: MAXIMIZE, impute: worst}\ncontroller: {}"
+    file = file_of(text)
+    assert (file.method, file.metric.goal, file.parameters["x"].step) == ("bayes", "maximize", None)
+    assert "'metric.impute' is not used" in caplog.text and "'controller' is not used" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["loss", "train/loss"])

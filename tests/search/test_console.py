@@ -55,6 +55,7 @@ def test_one_bar_stays_below_one_line_for_each_trial(ranks):
         r"\[hf_ddp_ext\] The search minimizes the objective's value. If higher is better, pass direction='maximize'.",
         r"\[hf_ddp_ext\] Trial 0 scored 1 \[1 of 2 done, best so far 1 \(trial 0\), 00:\d\d left\]",
         r"\[hf_ddp_ext\] Trial 1 scored 1 \[2 of 2 done.*",
+        r"\[hf_ddp_ext\] Best: trial 0 scored 1",
         r"\[hf_ddp_ext\] The search minimizes the objective's value.",
         r"\[hf_ddp_ext\] Trial 2 scored \S+ with rate=\S+",
         r"\[W .*\] a sampler speaks",
@@ -62,6 +63,7 @@ def test_one_bar_stays_below_one_line_for_each_trial(ranks):
         r"\[hf_ddp_ext\] Trial 3 failed with rate=\S+: Rank 0 .*KeyError: .*lines.*",
         r"\[hf_ddp_ext\] Trial 4 scored \S+ with rate=\S+",
         r"100%\|[^|]+\| 3 of 3 done, best so far \S+ \(trial [24]\), 00:00 left",
+        r"\[hf_ddp_ext\] Best: trial [24] scored \S+ with rate=\S+(\nIts folder: .*)?(\nrate=.* edge .*)?",
     ]
     assert re.fullmatch("\n".join(expected), "\n".join(lines)), "\n".join(lines)
     assert "; trial 4 at step 2" in ranks.output

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
+from hf_ddp_ext.search.halving.placement import Training, place_rungs
 from hf_ddp_ext.search.halving.promotion import RUNGS, Curve, Task, tasks, wave_size
 from hf_ddp_ext.search.halving.time_plan import TimePlan
 from hf_ddp_ext.search.halving.wave import Entry
-from hf_ddp_ext.tuning.rungs import place_rungs
 
 
 def play(truth, groups=1, seed=0):
@@ -117,11 +117,20 @@ def test_wave_sizes():
     [
         (80, 0, range(0), [10, 20, 40]),
         (24, 0, range(4, 24, 4), [4, 8, 12]),
-        (100, 20, range(10, 100, 10), [30, 40, 60]),
+        (100, 20, range(10, 100, 10), [10, 30, 50]),
         (90, 0, range(30, 90, 30), [12, 30, 60]),
-        (10, 50, range(0), [9, 9, 9]),
+        (10, 50, range(0), [2, 3, 5]),
         (1, 0, range(0), [0, 0, 0]),
     ],
 )
-def test_rungs_lie_after_warm_up_and_before_the_end(total, warmup, evaluations, steps):
-    assert place_rungs(total, warmup, evaluations) == steps
+def test_rungs_lie_before_the_end_and_move_to_near_evaluations(total, warmup, evaluations, steps):
+    assert place_rungs(Training(total, warmup, evaluations)) == steps
+
+
+def test_under_early_stopping_rungs_count_evaluations_unless_the_limit_is_nearer():
+    assert place_rungs(Training(10_000, 100, range(50, 10_000, 50), stops_early=True)) == [300, 500, 900]
+    assert place_rungs(Training(80, 0, range(10, 80, 10), stops_early=True)) == [10, 20, 40]
+
+
+def test_a_wave_of_format_2_keeps_its_rungs():
+    assert place_rungs(Training(100, 20, range(10, 100, 10), stops_early=True), version=2) == [30, 40, 60]

@@ -1,16 +1,12 @@
 """Pushes to a stand-in for the Hub, on loopback."""
 
-import json
 import sqlite3
-import sys
-import threading
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-import huggingface_hub
 import optuna
 
+import stand_in_hub
 import toys
 from hf_ddp_ext.cli.study import report
 from hf_ddp_ext.search.study.journal_file import journal
@@ -31,41 +27,6 @@ USERS = [
 ]
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Takes every file as a small one, and lists in its server's `uploaded` the paths that commits add."""
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        repo = f"http://127.0.0.1:{self.server.server_port}/me/model"
-        answer = {"url": repo, "commitUrl": f"{repo}/commit/{'0' * 40}", "commitOid": "0" * 40}
-        if "/preupload/" in self.path:
-            files = json.loads(body)["files"]
-            answer["files"] = [{"path": each["path"], "uploadMode": "regular", "shouldIgnore": False} for each in files]
-        elif "/commit/" in self.path:
-            lines = map(json.loads, body.splitlines())
-            self.server.uploaded.update(line["value"]["path"] for line in lines if line["key"] == "file")
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
-
-    def log_message(self, *args):
-        pass
-
-
-def start_hub():
-    def reach_only_the_stand_in(event, args):
-        assert event != "socket.getaddrinfo" or args[:2] == server.server_address, args
-
-    server = HTTPServer(("127.0.0.1", 0), Hub)
-    server.uploaded = set()
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    sys.addaudithook(reach_only_the_stand_in)
-    huggingface_hub.constants.ENDPOINT = huggingface_hub.hf_api.api.endpoint = f"http://127.0.0.1:{server.server_port}"
-    huggingface_hub.constants.HF_HUB_DISABLE_XET = True
-    huggingface_hub.constants.HF_HUB_OFFLINE = False
-    return server.uploaded
-
-
 def fill(folder):
     report.write(optuna.create_study(storage=journal(folder / JOURNAL)), folder / PAGE)
     optuna.create_study(storage=f"sqlite:///{folder / DATABASE}")
@@ -79,7 +40,7 @@ def fill(folder):
 
 def test_a_push_leaves_out_our_files_and_none_of_the_users(ranks):
     def body(rank):
-        uploaded = start_hub()
+        uploaded = stand_in_hub.start()
         pushes = {}
         fill(Path("out"))
         options = {"hub_model_id": "me/model", "hub_token": "for-the-stand-in", "save_strategy": "steps"}

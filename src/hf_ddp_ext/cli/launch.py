@@ -69,6 +69,7 @@ def start(args: Namespace, command: str = "hf-ddp launch") -> int:
         os.environ[TIMEOUT_VARIABLE] = str(limit)
         _work_without_libuv()
         logging.getLogger(run.__name__).addFilter(lambda record: "OMP_NUM_THREADS" not in str(record.msg))
+        logging.getLogger(SignalException.__module__).addFilter(lambda record: "exitcode" not in str(record.msg))
         with _gathered(args, limit, *run.parse_min_max_nnodes(args.nnodes)):
             run.run(args)
     except (SetupError, JoinError, RendezvousError) as error:

@@ -53,8 +53,10 @@ def dumps(value: object, large: list[torch.Tensor] | None = None) -> bytes:
     return b"".join([len(text).to_bytes(8, "little"), text, *blobs])
 
 
-def loads(data: bytes | memoryview, receive: Callable[[torch.Tensor], None] | None = None) -> Any:
-    """Decode what `dumps` made. Tensors come back on the CPU, and `receive` fills the large ones in their order."""
+def loads(
+    data: bytes | memoryview, receive: Callable[[torch.Tensor], None] | None = None, device: torch.device | None = None
+) -> Any:
+    """Decode what `dumps` made. `receive` fills the large tensors in their order. Only those are made on `device`."""
     view = memoryview(data)
     end = 8 + int.from_bytes(view[:8], "little")
     blobs = view[end:]
@@ -82,7 +84,7 @@ def loads(data: bytes | memoryview, receive: Callable[[torch.Tensor], None] | No
         shape = body[1]
         if kind == "tensor" and body[2] != body[3]:
             return torch.frombuffer(bytearray(blobs[body[2] : body[3]]), dtype=dtype).reshape(shape)
-        tensor = torch.empty(shape, dtype=dtype)
+        tensor = torch.empty(shape, dtype=dtype, device=device if kind == "large" else None)
         if kind == "large" and receive:
             receive(tensor)
         return tensor

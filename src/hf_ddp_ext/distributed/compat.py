@@ -4,11 +4,11 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -62,10 +62,21 @@ def collectives_started(size: int) -> int:
     return total
 
 
-def nccl_timed_out() -> bool:
-    """Tell whether NCCL's watchdog has seen a collective outlast its timeout."""
+def nccl_errors() -> set[str]:
+    """Return what NCCL's watchdog has seen, such as TIMEOUT or COMM_ERROR. It keeps only a group's first error."""
     backends = [backend for group in all_groups() for backend in backends_of(group)]
-    return any(hasattr(backend, "get_error") and backend.get_error().name == "TIMEOUT" for backend in backends)
+    return {backend.get_error().name for backend in backends if hasattr(backend, "get_error")}
+
+
+def set_timeout(backends: Iterable[Backend], seconds: float) -> None:
+    for backend in backends:
+        if hasattr(backend, "_set_default_timeout"):
+            backend._set_default_timeout(timedelta(seconds=seconds))
+
+
+def nccl_ends_process_on_abort() -> bool:
+    """Tell whether a group that was made without `let_nccl_be_aborted` would differ from one of ours."""
+    return bool(torch.__version__ >= "2.7") and os.environ.get(_ERROR_HANDLING, "1") == "1"
 
 
 def let_nccl_be_aborted() -> None:
@@ -74,17 +85,41 @@ def let_nccl_be_aborted() -> None:
     torchrun and Ray set the variable to 1, so that value is not taken for the user's wish. Before torch 2.7 the
     watchdog's findings cannot be read, so it stays in charge there.
     """
-    if torch.__version__ >= "2.7" and os.environ.get(_ERROR_HANDLING, "1") == "1":
+    if nccl_ends_process_on_abort():
         os.environ[_ERROR_HANDLING] = "0"
 
 
-def init_process_group(backend: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+class NcclSettings(NamedTuple):
+    """What a user can give to `init_process_group` for NCCL, and its replacements must keep."""
+
+    device: torch.device | None = None
+    options: Backend | None = None
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup) -> "NcclSettings":
+        options = (getattr(backend, "options", None) for backend in backends_of(group))
+        return cls(group.bound_device_id, next((each for each in options if hasattr(each, "config")), None))
+
+    def as_arguments(self, limit: timedelta) -> dict[str, Any]:
+        """The old options also hold the old group's name and ranks, so only the user's part is copied."""
+        arguments: dict[str, Any] = {} if self.device is None else {"device_id": self.device}
+        if self.options is not None:
+            arguments["pg_options"] = options = type(self.options)(self.options.is_high_priority_stream)
+            options.config = self.options.config
+            options._timeout = limit
+        return arguments
+
+
+def init_process_group(
+    backend: str, store: dist.Store, rank: int, size: int, timeout: float, settings: NcclSettings | None = None
+) -> None:
     hook = sys.excepthook
     limit = timedelta(seconds=timeout)
     store.set_timeout(limit)  # NCCL connects in its first collective, by a read that has the store's timeout
     if "nccl" in backend:
         let_nccl_be_aborted()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    more = settings.as_arguments(limit) if settings else {}
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit, **more)
     # torch wraps the hook at each call, so tracebacks would gain one more "[rank0]:" with each group.
     if getattr(hook, "__name__", "") == "_distributed_excepthook":
         sys.excepthook = hook

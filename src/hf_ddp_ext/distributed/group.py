@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -64,6 +65,7 @@ class Group:
         self.aborted = False
         self.needs_recovery = False
         self._timeout = compat.default_timeout() if self.torch_group else 0.0
+        self._settings = compat.NcclSettings.of(self.torch_group) if self.torch_group else None
         self._control: compat.Backend | None = None
         self._last_barrier: str | None = None
         self._last_work: dist.Work | None = None
@@ -138,8 +140,11 @@ class Group:
             if self._store.add(key, 0) == total:
                 return
 
-    def all_gather_object(self, op: str, value: T) -> list[T]:
-        """Return every member's value, by rank. A rank gets its own object back, and the others' on the CPU."""
+    def all_gather_object(self, op: str, value: T, on_device: bool = False) -> list[T]:
+        """Return every member's value, by rank. A rank gets its own object back, and the others' on the CPU.
+
+        With `on_device`, their large tensors stay on the device over which they came.
+        """
         if self.size == 1:
             return [value]
         self._connect_control(op)
@@ -171,7 +176,8 @@ class Group:
                         self._broadcast(tensor, rank)
                     values.append(value)
                 else:
-                    values.append(codec.loads(part[:size], lambda empty, rank=rank: self._broadcast(empty, rank)))  # type: ignore[misc]
+                    receive = partial(self._broadcast, source=rank)
+                    values.append(codec.loads(part[:size], receive, self.device if on_device else None))
         return values
 
     def broadcast_object(self, op: str, value: T, source: int = 0) -> T:
@@ -248,6 +254,13 @@ class Group:
                     raise dist.DistError(f"Timed out after {self._timeout:g} s (ddp_timeout) in {op}.")
 
     # Connecting.
+
+    def allow(self, seconds: float) -> None:
+        """Let collectives wait at least this long, in this group and in those that replace it. It is not collective."""
+        if self.torch_group is not None and seconds > self._timeout:
+            self._timeout = seconds
+            compat.default_store().set_timeout(timedelta(seconds=seconds))
+            compat.set_timeout([*compat.backends_of(self.torch_group), self._control], seconds)
 
     def connect(self, op: str) -> None:
         """Wait for all members, and make the connections whose making cannot be interrupted while all are here."""
@@ -355,7 +368,7 @@ class Group:
         self.aborted = False
         self._warmed_up = False
         store = self._store.under(f"{name}/torch").reconnect().for_torch()
-        compat.init_process_group(self.backend, store, self.rank, self.size, self._timeout)
+        compat.init_process_group(self.backend, store, self.rank, self.size, self._timeout, self._settings)
         self.torch_group = dist.group.WORLD
 
     def close(self, failed: bool) -> None:

@@ -57,6 +57,16 @@ def start_group_if_launched() -> None:
             join_timeout(None),
             with_gloo=True,
         )
+    elif dist.is_available() and dist.is_initialized() and "nccl" in compat.default_backend():
+        _select_own_gpu()
+
+
+def _select_own_gpu() -> None:
+    """`init_process_group` selects no GPU, and NCCL refuses two ranks on one."""
+    if torch.cuda.device_count() > 1 and torch.cuda.current_device() == 0:
+        export_existing_group()
+        bound = dist.group.WORLD and dist.group.WORLD.bound_device_id
+        torch.cuda.set_device(bound or int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
 
 def start_group(

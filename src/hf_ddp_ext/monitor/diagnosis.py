@@ -173,6 +173,12 @@ def nccl_timeout(me: Status) -> Report:
     return Report.about(me, "hang", cause, remedy, _stacks([me]))
 
 
+def nccl_link(me: Status) -> Report:
+    cause = f"NCCL has lost a connection of {me.who}, in {me.where}."
+    remedy = "Run with NCCL_DEBUG=WARN to see which, check that link, and resume from the last checkpoint."
+    return Report.about(me, "hang", cause, remedy, _stacks([me]))
+
+
 def lost_store(me: Status, host: Status, seconds: float) -> Report:
     """Nothing is known of the others but what `host`, whose machine has the store, last said."""
     cause = (

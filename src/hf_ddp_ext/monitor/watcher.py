@@ -322,8 +322,8 @@ class Watcher:
 
     def _look_around(self) -> None:
         me = self._position.status(with_stack=False)
-        if me.quiet > diagnosis.SILENT_AFTER_S and "nccl" in self._group.backend and compat.nccl_timed_out():
-            self.shutdown.end(diagnosis.nccl_timeout(self._position.status()), self.working_store)
+        if me.quiet > diagnosis.SILENT_AFTER_S and "nccl" in self._group.backend:
+            self._ask_nccl(me.quiet)
         if not (me.call or me.op or self.socket_error):
             if self._fatal and self._position.status().foreign:
                 self.shutdown.follow(self._fatal, self.working_store)
@@ -337,6 +337,15 @@ class Watcher:
                 Report.about(me, "vanished", cause, "Start the job again, and resume from its checkpoint."), None
             )
         self._judge_without_store()
+
+    def _ask_nccl(self, quiet: float) -> None:
+        errors = compat.nccl_errors()
+        if "TIMEOUT" in errors:
+            self.shutdown.end(diagnosis.nccl_timeout(self._position.status()), self.working_store)
+        # A peer's abort or death breaks links too, and both have better reports, which come first.
+        is_explained = self._group.aborted or self._group.needs_recovery or quiet < 3 * diagnosis.SILENT_AFTER_S
+        if "COMM_ERROR" in errors and not is_explained:
+            self.shutdown.end(diagnosis.nccl_link(self._position.status()), self.working_store)
 
     def _judge_without_store(self) -> None:
         """If the store does not answer and this rank waits, blame the store's host."""

@@ -146,6 +146,27 @@ def has_drawn_all(study: optuna.Study) -> bool:
     return tree.count_unexpanded(exclude_running=True) == 0
 
 
+def learns_only_from_complete_trials(sampler: optuna.samplers.BaseSampler | None) -> str | None:
+    """Return the name of Optuna's sampler that does so, if this is one or wraps one."""
+    inner = getattr(sampler, "_base_sampler", sampler)
+    blind = {"GPSampler", "CmaEsSampler", "NSGAIISampler", "NSGAIIISampler", "BoTorchSampler"}
+    names = blind.intersection(cls.__name__ for cls in type(inner).__mro__)
+    return None if getattr(inner, "_consider_pruned_trials", False) else min(names, default=None)
+
+
+def make_room_to_compile() -> None:
+    """torch compiles at most 8 variants of a function, and then runs it eagerly. Each trial's model may add some.
+
+    Equal models share theirs, so the variants are dropped only when more than half of the room is taken.
+    """
+    if frames := sys.modules.get("torch._dynamo.convert_frame"):
+        dynamo = sys.modules["torch._dynamo"]
+        codes = filter(None, (reference() for reference in frames.input_codes.seen))
+        variants = (len(dynamo.eval_frame._debug_get_cache_entry_list(code)) for code in codes)
+        if max(variants, default=0) > dynamo.config.cache_size_limit // 2:
+            dynamo.reset()
+
+
 def grid_names(trials: Sequence[FrozenTrial]) -> list[str]:
     """Return the names in the grid that the latest sampled trial came from, or none if it came from no grid."""
     sampled = [trial for trial in trials if trial.params and "fixed_params" not in trial.system_attrs]

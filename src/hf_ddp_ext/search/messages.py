@@ -55,6 +55,8 @@ class Segment:
     """The next rung at which the scheduler wants a score."""
     kept: int | None
     """The rung whose paused state the trial goes on from. Without one, it trains its earlier segments again."""
+    rules: int
+    """The version of the rules by which its wave places the rungs."""
 
 
 @dataclass
@@ -106,6 +108,8 @@ class RungReached:
     """How long the rest of its training would take."""
     state_bytes: int
     can_widen: bool
+    keeps_best: bool = False
+    """It will end with the weights of its best evaluation, so that one is its score so far."""
 
 
 @dataclass

@@ -10,6 +10,7 @@ import optuna
 from optuna.trial import FrozenTrial
 
 from hf_ddp_ext.log import nearest
+from hf_ddp_ext.search import compat
 
 _FOR_A_NEW_STUDY = ("storage", "sampler", "pruner", "study_name", "load_if_exists", "directions")
 
@@ -92,6 +93,12 @@ class Options:
             raise ValueError(f"scheduler must be 'halving' or None, not {self.scheduler!r}.")
         if self.pruner is not None and not isinstance(self.pruner, optuna.pruners.NopPruner):
             raise ValueError("scheduler='halving' decides by itself which trials to prune. Leave out pruner.")
+        sampler = self.study.sampler if self.study else self.sampler
+        if name := compat.learns_only_from_complete_trials(sampler):
+            raise ValueError(
+                f"{name} learns only from complete trials, and scheduler='halving' completes very few. Use TPESampler, "
+                "which is the default, or CmaEsSampler(consider_pruned_trials=True), or leave the scheduler out."
+            )
         if len(self.study.directions if self.study else self.wanted_directions) > 1:
             raise ValueError("scheduler='halving' ranks trials by one objective. Give one direction, or leave it out.")
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import optuna
 
+from hf_ddp_ext.distributed.compat import nccl_ends_process_on_abort
 from hf_ddp_ext.distributed.store import pauses
 from hf_ddp_ext.environments import network
 from hf_ddp_ext.errors import Preempted, RankFailure
@@ -92,15 +93,22 @@ class Search:
             client = self._open(patcher, groups, known or Known())
             job.group.barrier("the opening of the study")
             self._lasting_name = job.group.broadcast_object("the study's name", self._name_if_lasting())
-            if len(groups) > 1:
+            if len(groups) > 1 or self._group_must_be_ours():
                 self._regroup(f"{self._name}/{index}", groups[index], range(job.size))
-                if self._lasting_name:
-                    patcher.enter_context(job.draining_on_deaths(self._spare_own_trials))
+            if len(groups) > 1 and self._lasting_name:
+                patcher.enter_context(job.draining_on_deaths(self._spare_own_trials))
             self._work(client, objective, index)
             if len(groups) > 1:
                 self._regroup(f"{self._name}-over", list(range(job.size)), range(job.size))
             job.group.connect("the end of the search")
         return self._share_study()
+
+    def _group_must_be_ours(self) -> bool:
+        """Collective. The watchdog of an NCCL group that the user has started ends the process when a peer aborts."""
+        group = self._job.group
+        may_abort = bool(self._options.catch or self._options.trial_timeout)
+        is_users = "nccl" in group.backend and group.size > 1 and nccl_ends_process_on_abort()
+        return group.any("the start of the search", [may_abort and is_users])[0]
 
     def _open(self, patcher: Patcher, groups: list[list[int]], known: Known) -> rpc.Client:
         options = self._options

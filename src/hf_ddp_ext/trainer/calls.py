@@ -26,6 +26,9 @@ def job_for(args: TrainingArguments, output_dir: str | None = None) -> Job:
     job = jobs.current()
     limit = getattr(args, "ddp_hang_timeout", None)
     job.configure(output_dir or args.output_dir, args.ddp_timeout if limit is None else limit)
+    # A group that exists keeps its own timeout unless the user asks for more. Our report should come before torch's.
+    asked = args.ddp_timeout if args.ddp_timeout != TrainingArguments.ddp_timeout else 0
+    job.group.allow(max(asked, limit + 30 if limit else 0))
     return job
 
 

@@ -6,11 +6,20 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
 import torch
-from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers import (
+    DefaultFlowCallback,
+    EarlyStoppingCallback,
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+)
 
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search.halving.promotion import FRACTIONS, RUNGS
+from hf_ddp_ext.search.halving import placement
+from hf_ddp_ext.search.halving.placement import Training
+from hf_ddp_ext.search.halving.promotion import RUNGS
 from hf_ddp_ext.search.messages import RungReached
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused, PrunedTogether
 from hf_ddp_ext.trainer.compat import state as internals
@@ -21,27 +30,8 @@ from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trainer.training import by_length
 from hf_ddp_ext.tuning import scores
 
-_SNAP_RATIO = 1.5
 _FP16_PATIENCE = 8  # a forward pass may overflow now and then, and the loss scaler skips that step
 _PASSIVE_CALLBACKS = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
-
-
-def place_rungs(total: int, warmup: int, evaluations: range, always_snap: bool = False) -> list[int]:
-    """Return the step of each rung. A rung moves to one of the user's evaluations if one is near."""
-    warmup = min(warmup, total - 1)
-    steps = []
-    for fraction in FRACTIONS:
-        step = min(total - 1, warmup + math.ceil(fraction * (total - warmup)))
-        before = step // evaluations.step * evaluations.step
-        nearby = (before, before + evaluations.step, evaluations.start)
-        ratios = {
-            each: max(each - warmup, step - warmup) / max(1, min(each - warmup, step - warmup))
-            for each in nearby
-            if each in evaluations and warmup < each < total
-        }
-        nearest = min(ratios, key=lambda each: (ratios[each], each), default=None)
-        steps.append(nearest if nearest and (always_snap or ratios[nearest] <= _SNAP_RATIO) else step)
-    return steps
 
 
 class Rungs:
@@ -85,14 +75,16 @@ class Rungs:
             not _nothing_needs_evaluations(trainer),
             bool(_callbacks_that_may_add_metrics(trainer)),
             not by_length.is_known_to_be_safe(strategy),
+            any(isinstance(each, EarlyStoppingCallback) for each in trainer.callback_handler.callbacks),
         ]
-        needs_evaluations, self._has_adders, needs_whole_batches = strategy.group.any("the places of the rungs", own)
+        needs_evaluations, self._has_adders, needs_whole_batches, stops_early = strategy.group.any("the rungs", own)
         self._may_skip &= not needs_evaluations
         # Moving a rung to an evaluation saves nothing if that one could be skipped.
         anchors = range(0) if self._may_skip else self._evaluations
-        warmup = args.get_warmup_steps(state.max_steps)
+        training = Training(state.max_steps, args.get_warmup_steps(state.max_steps), anchors, stops_early)
         # A callback may add the metric that is scored, and would not be called for an evaluation of ours.
-        self._steps = place_rungs(state.max_steps, warmup, anchors, self._has_adders)
+        version = self._segment.rules if self._segment else placement.VERSION
+        self._steps = placement.place_rungs(training, always_snap=self._has_adders, version=version)
         self._first_step = state.global_step
         self._training_seconds = 0.0
         self._clock = time.monotonic()
@@ -187,6 +179,7 @@ class Rungs:
         overhead = time.monotonic() - active.began - self._training_seconds
         left = overhead + pace * (state.max_steps - state.global_step) * active.order.groups
         report = RungReached(active.trial.number, rungs, score, left, _state_bytes(self._trainer), self._can_widen)
+        report.keeps_best = self._trainer.args.load_best_model_at_end
         return active.ask_once("the scheduler's verdict", lambda: active.trial.reach_rung(report))
 
     def _pause(self) -> None:

@@ -30,6 +30,7 @@ from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.train_data import is_presharded, is_ray_shard
 from hf_ddp_ext.trainer.evaluation.metrics import Metrics
 from hf_ddp_ext.trainer.session import Resume, TrainerSession
+from hf_ddp_ext.tuning.checks import devices
 from hf_ddp_ext.tuning.checks.trial_checks import TrialChecks
 from hf_ddp_ext.tuning.checks.unused_fields import RateWatch
 from hf_ddp_ext.tuning.cleanup import close_loggers, without_progress_bars
@@ -154,6 +155,8 @@ class TrialCallback:
             )
             if self._active.job.group.size < self._active.job.size:  # a group need not have a local rank 0
                 patcher.set(trainer.args, "save_on_each_node", False)
+                if self._active.is_leader:
+                    devices.refuse_loading_on_first_rank(trainer)
         self._folder.claim(trainer.args)
         with without_progress_bars(trainer):
             yield
@@ -241,6 +244,8 @@ class TrialCallback:
         trainer = self._trainer
         trainers = self._trainers
         self._loggers_are_open = True
+        if active.job.group.size < active.job.size:
+            devices.refuse_another_ranks_device(trainer)
         if self._rates:
             self._rates.begin()
         if self.scoring is None:

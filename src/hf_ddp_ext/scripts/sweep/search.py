@@ -123,9 +123,8 @@ class Sweep:
         findings = self._setting.findings
         metric = self._file.metric
         metric.settle_goal(findings.best_metric)
-        lines = (
-            [table([(name, f"goes to {route}") for name, route in findings.routes.items()])] if findings.routes else []
-        )
+        routes = [(name, f"goes to {route}") for name, route in findings.routes.items()]
+        lines = [f"In {self._script.name}:\n{table(routes)}"] if routes else []
         if findings.has_eval_dataset or not metric.may_be_of_validation:
             return lines
         if findings.evaluates_other_data and self._flags.scheduler:
@@ -147,8 +146,8 @@ class Sweep:
         return lines
 
     def _say_plan(self, lines: list[str]) -> None:
-        if lines:
-            logger.info("\n".join([f"In {self._script.name}:", *lines]))
+        for line in lines:
+            logger.info(line)
 
     def _say_commands(self) -> None:
         for values in sampling.first_values(self._file, self._flags.seed):

@@ -181,7 +181,7 @@ class Coordinator:
                 if not isinstance(work, Entry):
                     return work and Wait(self._changes, work.seconds)
                 assert work.served is not None and work.groups is not None
-                segment = Segment(len(work.curve.scores), work.kept)
+                segment = Segment(len(work.curve.scores), work.kept, self.scheduler.rules)
                 return self._start(work.served, request, work.groups, segment, work.seconds_spent)
         except BaseException as error:
             place = Status(0, phase="the study (its storage, sampler or callbacks)")

@@ -51,6 +51,13 @@ class ServedTrial:
         part = getattr(self if hasattr(ServedTrial, call.name) else self.trial, call.name)
         return part(*call.args, **call.kwargs) if callable(part) else part
 
+    @property
+    def system_attrs(self) -> dict[str, object]:
+        return compat.frozen(self.trial.study, self.trial).system_attrs
+
+    def set_system_attr(self, key: str, value: object) -> None:
+        compat.set_attrs(self.trial.study, self.trial, {}, {key: value})
+
     def choose(self, name: str, given: list[object]) -> int:
         """Answer with a position, so that each rank gets its own object."""
         if name not in self._chosen:

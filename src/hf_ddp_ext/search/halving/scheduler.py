@@ -64,6 +64,11 @@ class Scheduler:
         self.stale: list[PausedState] = []
         """The paused states that have been given up, in that order."""
 
+    @property
+    def rules(self) -> int:
+        assert self._wave is not None
+        return self._wave.rules
+
     # Giving out work.
 
     def next_segment(self, group: int) -> Entry | Wait | None:
@@ -165,6 +170,10 @@ class Scheduler:
         entry = self._wave.find(report.number)
         number = report.number
         score = wave.sign_of(self._study) * report.score if math.isfinite(report.score) else math.inf
+        if report.keeps_best and entry.served and math.isfinite(score):
+            reported = compat.frozen(self._study, entry.served.trial).intermediate_values.values()
+            earlier = [wave.sign_of(self._study) * value for value in reported if math.isfinite(value)]
+            score = min([score, *earlier, *entry.curve.scores])
         before = entry.curve
         groups = entry.groups or ()
         if not before.scores and math.isfinite(score):

@@ -1,7 +1,7 @@
 """The trials that the scheduler compares with each other, and what it records of them in the study.
 
-A trial's record has `paused`, and under `scheduled` its wave, the wave's size, its place, its scores at the rungs
-(negated if the study maximizes, and null if not finite), the rung of its paused state, and its times.
+A trial's record has `paused`, and under `scheduled` its wave, the wave's size and rules, its place, its scores at the
+rungs (negated if the study maximizes, and null if not finite), the rung of its paused state, and its times.
 """
 
 import math
@@ -14,6 +14,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext.search.coordinator.served_trial import ServedTrial
+from hf_ddp_ext.search.halving import placement
 from hf_ddp_ext.search.halving.promotion import Curve
 from hf_ddp_ext.search.study.records import TrialRecord
 
@@ -63,12 +64,14 @@ class Wave:
         """With the name of a wave that another job began, take in those of its trials that have ended."""
         self.name = name or uuid.uuid4().hex[:12]
         self._size = size
+        self.rules = placement.VERSION
         self._sign = sign_of(study)
         self._places = {place: Entry() for place in range(size)}
         self._queued_again: set[int] = set()
         earlier = []
         for trial in study.get_trials(deepcopy=False):
             facts = facts_of(trial)
+            self.rules = facts.get("rules", 2) if facts.get("wave") == self.name else self.rules
             if facts.get("wave") != self.name:
                 if trial.state == TrialState.COMPLETE and facts.get("scores"):
                     earlier.append(trial)
@@ -124,6 +127,7 @@ class Wave:
         return {
             "wave": self.name,
             "size": self._size,
+            "rules": self.rules,
             "place": next(place for place, each in self._places.items() if each is entry),
             "scores": [score if math.isfinite(score) else None for score in entry.curve.scores],
             "kept": entry.kept,

@@ -20,8 +20,8 @@ from hf_ddp_ext.log import say_once
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat
 
-# A job killed while it writes leaves the lock behind. A write takes milliseconds, so this is long enough.
-_STALE_LOCK_S = 10
+# A job killed while it writes leaves the lock behind. This is Optuna's own limit, which other writers count on.
+_STALE_LOCK_S = 30
 _FULL_DISK_PATIENCE_S = 15.0
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SQLITE_MAGIC = b"SQLite format 3"
@@ -123,7 +123,7 @@ class WholeRecords(JournalFileBackend):
                 if futures.wait([taken], timeout=1).done:
                     break
                 say_once(
-                    f"{self._path} is locked. If a killed job has left the lock, it is removed after a short wait."
+                    f"{self._path} is locked. If a killed job has left the lock, it is removed in {_STALE_LOCK_S} s."
                 )
                 progress()
             taken.result()

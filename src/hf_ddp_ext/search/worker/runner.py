@@ -8,7 +8,7 @@ import torch
 from hf_ddp_ext.errors import Preempted, SearchRefused, StorageError
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import is_disk_full
-from hf_ddp_ext.search import goals
+from hf_ddp_ext.search import compat, goals
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.messages import Outcome
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial, PrunedTogether
@@ -30,6 +30,7 @@ class TrialRunner:
         """Collective within the group, and safe whatever fails where."""
         job = self._job
         job.position.step = None
+        compat.make_room_to_compile()
         try:
             with active.activated():
                 try:

@@ -10,7 +10,7 @@ from hf_ddp_ext.search.messages import Finding, RungReached, StudyCall, TrialCal
 from hf_ddp_ext.search.rpc import Caller
 
 
-class SharedTrial(optuna.trial.BaseTrial):
+class SharedTrial(optuna.Trial):
     """No call is collective, so any may be made on some ranks only. The same question gets the same answer."""
 
     def __init__(self, number: int, client: Caller, is_leader: bool) -> None:
@@ -19,7 +19,9 @@ class SharedTrial(optuna.trial.BaseTrial):
         self.is_leader = is_leader
         self._last_report: int | None = None
         self._asked_since = 0
-        self.study = SharedStudy(client)
+        self.study: Any = SharedStudy(client)
+        self.storage: Any = _TrialStorage(self)
+        self._trial_id = number
         self.names_read: set[str] = set()
 
     def _ask(self, method: str, *args: object, **kwargs: object) -> Any:
@@ -126,6 +128,19 @@ class SharedTrial(optuna.trial.BaseTrial):
     @property
     def number(self) -> int:
         return self._number
+
+
+class _TrialStorage:
+    """The part of a storage that `optuna.artifacts` uses."""
+
+    def __init__(self, trial: SharedTrial) -> None:
+        self._trial = trial
+
+    def set_trial_system_attr(self, trial_id: int, key: str, value: object) -> None:
+        self._trial.set_system_attr(key, value)
+
+    def get_trial_system_attrs(self, trial_id: int) -> dict[str, Any]:
+        return self._trial.system_attrs
 
 
 class SharedStudy:

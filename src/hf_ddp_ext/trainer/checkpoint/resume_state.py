@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hf_ddp_ext.trainer.data.random_state import RandomState
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_PREFIX = "hf_ddp_ext_bookmark"
 
 
@@ -71,6 +71,8 @@ class ResumeState:
     """A digest of the limits and the callbacks' arguments. A pending stop holds only while they are the same."""
     losses: tuple[float, int, float] | None = None
     """In a trial: the sum of the logged losses, the step of the last log, and the sum of the losses since."""
+    device_random: tuple[str, str] | None = None
+    """The kind of this rank's accelerator, and its generator's state. Trainer's own file goes by device number."""
 
     def save(self, folder: Path, rank: int) -> None:
         values = {"version": FORMAT_VERSION, **vars(self)}
@@ -85,7 +87,7 @@ class ResumeState:
             return None
         try:
             values = json.loads(path.read_text())
-            if (version := values.pop("version")) in (1, FORMAT_VERSION):
+            if (version := values.pop("version")) in range(1, FORMAT_VERSION + 1):
                 for name in ("random", "before_last_read"):
                     values[name] = values.get(name) and RandomState.from_json(values[name])
                 values["earlier_epochs"] = [RandomState.from_json(each) for each in values.get("earlier_epochs", ())]

@@ -93,6 +93,14 @@ def problems() -> Iterator[str]:
                     yield f"{feature}: {owner.__name__}.{name} no longer takes ({', '.join(wanted)})"
 
 
+def check_first_step(trainer: Trainer) -> None:
+    """Check what only a trainer has, once its loop runs. After a rename, gradients would silently be scaled wrongly."""
+    names = ["current_gradient_accumulation_steps"]
+    names += ["_loss_shifts_labels"] if Version(transformers.__version__).release >= (5, 27) else []
+    if missing := [name for name in names if not hasattr(trainer, name)]:
+        raise unsupported([f"loss scale: a Trainer no longer has {name}" for name in missing])
+
+
 def as_plan(values: tuple[int, ...]) -> TrainingPlan:
     if len(values) != len(TrainingPlan._fields):
         raise unsupported(["uneven data: Trainer.set_initial_training_values returns something new"])

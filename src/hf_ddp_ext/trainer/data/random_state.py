@@ -15,6 +15,16 @@ from torch import Generator
 from torch import device as Device
 
 
+def state_of_device(device: Device) -> str | None:
+    """Return the state of an accelerator's generator, as text."""
+    module = torch.get_device_module(device)
+    return module.get_rng_state(device).numpy().tobytes().hex() if hasattr(module, "get_rng_state") else None
+
+
+def set_state_of_device(device: Device, state: str) -> None:
+    torch.get_device_module(device).set_rng_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8), device)
+
+
 @dataclass
 class RandomState:
     """The state of Python's, NumPy's and torch's CPU generators."""
@@ -42,14 +52,13 @@ class RandomState:
     def preserved(cls, device: Device | None = None) -> Iterator[None]:
         """Put the state back on leaving, and that of the device's generator too."""
         before = cls.capture()
-        module = torch.get_device_module(device or "cpu")
-        on_device = module.get_rng_state(device) if hasattr(module, "get_rng_state") else None
+        on_device = device and state_of_device(device)
         try:
             yield
         finally:
             before.restore()
-            if on_device is not None:
-                module.set_rng_state(on_device, device)
+            if device and on_device:
+                set_state_of_device(device, on_device)
 
     def digest(self) -> str:
         return hashlib.sha256(pickle.dumps((self.python, self.numpy, self.torch))).hexdigest()[:16]

@@ -9,6 +9,7 @@ import torch
 from hf_ddp_ext.distributed.concat import concat_tensors, map_leaves, rebuild
 from hf_ddp_ext.trainer.data.batches import IGNORED_LABEL, has_one_row_each
 
+_HOST = torch.device("cpu")
 OUTPUTS = ("predictions", "label_ids", "inputs", "losses")
 
 
@@ -43,7 +44,9 @@ def without_views(outputs: object) -> object:
     return map_leaves(own, outputs)
 
 
-def join(records: Sequence[Record], order: Sequence[int] | None = None) -> dict[str, object]:
+def join(
+    records: Sequence[Record], order: Sequence[int] | None = None, device: torch.device = _HOST
+) -> dict[str, object]:
     """Take the outputs out of the records, and join them. `order` has the data set's index for each row."""
     places = None if order is None else torch.tensor(order).argsort(stable=True).argsort()
     joined: dict[str, object] = {}
@@ -52,11 +55,12 @@ def join(records: Sequence[Record], order: Sequence[int] | None = None) -> dict[
     for name in OUTPUTS:
         rows = [record.rows for record in records if record.outputs.get(name) is not None]
         parts = [part for record in records if (part := record.outputs.pop(name, None)) is not None]
-        joined[name] = _join(parts, rows, places if places is not None and len(places) == sum(rows) else None)
+        has_places = places is not None and len(places) == sum(rows)
+        joined[name] = _join(parts, rows, places if has_places else None, device)
     return joined
 
 
-def _join(parts: list[object], rows: list[int], places: torch.Tensor | None) -> object:
+def _join(parts: list[object], rows: list[int], places: torch.Tensor | None, device: torch.device) -> object:
     """Join one output of all batches. The list is emptied, so that each part is freed when it has been copied."""
     if not parts or parts[0] is None:
         return None
@@ -68,14 +72,14 @@ def _join(parts: list[object], rows: list[int], places: torch.Tensor | None) -> 
         keys = list(first) if isinstance(first, Mapping) else list(range(len(first)))
         columns = [[part[key] for part in parts] for key in keys]  # type: ignore[index]
         parts.clear()
-        joined = [_join(column, rows, places) for column in columns]
+        joined = [_join(column, rows, places, device) for column in columns]
         return rebuild(first, dict(zip(keys, joined, strict=True)) if isinstance(first, Mapping) else joined)
     if not isinstance(first, torch.Tensor | np.ndarray):
         return list(parts)
     tensors = [torch.as_tensor(part) for part in parts]
     parts.clear()
     by_row = [tensor.shape[:1] for tensor in tensors] == [(count,) for count in rows]
-    return concat_tensors(tensors, IGNORED_LABEL, torch.device("cpu"), places if by_row else None)
+    return concat_tensors(tensors, IGNORED_LABEL, device, places if by_row else None)
 
 
 def _has_an_entry_for_each_row(parts: list[object], rows: list[int]) -> bool:

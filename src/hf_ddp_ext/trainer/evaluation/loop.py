@@ -38,7 +38,6 @@ from hf_ddp_ext.trainer.training.out_of_memory import Splitter, is_out_of_memory
 
 PredictionStep = Callable[..., tuple[torch.Tensor | None, object, object]]
 
-_METRIC_ROUNDS = 4
 _GATHER_BYTES = 32 << 20
 
 
@@ -115,13 +114,14 @@ class Evaluation:
             if self._round.batch is not None:
                 self._describe_round(self._round)
                 yield self._round.batch.data
-            if self._by_batch or (args.eval_accumulation_steps and number % args.eval_accumulation_steps == 0):
-                while self._on_device:
-                    self._on_device.pop().move_to_host()
-            if self._by_batch and number % (args.eval_accumulation_steps or _METRIC_ROUNDS) == 0:
+            if self._by_batch:  # as in stock, the outputs stay on the device, and are scored round by round
                 self._gather()
                 self._score(is_over=False)
-            elif self._saw_collectives or not self._batches.ranks_run_freely:
+                continue
+            if args.eval_accumulation_steps and number % args.eval_accumulation_steps == 0:
+                while self._on_device:
+                    self._on_device.pop().move_to_host()
+            if self._saw_collectives or not self._batches.ranks_run_freely:
                 self._stop_if_preempted()
             elif job.preempted:
                 break
@@ -238,10 +238,11 @@ class Evaluation:
             size = 0
             while self._own and size < _GATHER_BYTES:
                 part.append(self._own.popleft())
-                part[-1].move_to_host()
+                if not self._by_batch:
+                    part[-1].move_to_host()
                 size += part[-1].size_in_bytes()
             answers = self._group.all_gather_object(
-                "the results of evaluation", (list(map(vars, part)), bool(self._own))
+                "the results of evaluation", (list(map(vars, part)), bool(self._own)), on_device=self._by_batch
             )
             arrived += [Record(**fields) for records, _ in answers for fields in records]
             has_more = any(more for _, more in answers)
@@ -249,6 +250,7 @@ class Evaluation:
             if self._by_batch and all(record.outputs[name] is not None for name in ("predictions", "label_ids")):
                 self._unscored.append(replace(record, outputs=dict(record.outputs)))
             record.outputs = record.outputs if self._keeps_outputs else {}
+            record.move_to_host()
         self._all += arrived
 
     def _by_round(self, records: list[Record]) -> list[list[Record]]:
@@ -261,7 +263,8 @@ class Evaluation:
         rounds = self._by_round(self._unscored)
         self._unscored = [] if is_over or not rounds else rounds.pop()
         for records in rounds:
-            outputs = send_to_device(eval_outputs.join(records), self._trainer.args.device)
+            device = self._trainer.args.device
+            outputs = send_to_device(eval_outputs.join(records, device=device), device)
             is_last = is_over and records is rounds[-1]
             self._metrics = self._trainer.compute_metrics(self._prediction(outputs), compute_result=is_last)
 

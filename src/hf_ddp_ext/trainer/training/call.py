@@ -1,9 +1,11 @@
 """One call of Trainer.train()."""
 
+import gc
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from accelerate.utils.memory import clear_device_cache
 from transformers.trainer_utils import TrainOutput
 
 from hf_ddp_ext.log import logger
@@ -78,6 +80,8 @@ class TrainCall:
             report = job.fail(error, "restart") if out_of_memory.may_restart(error) else job.cause_of(error)
             if report is None or report.verdict != "restart":
                 raise _NoRestart(report.as_exception() if report and report.rank != job.rank else error) from None
+        gc.collect()
+        clear_device_cache()  # NCCL needs memory outside torch's cache to connect again
         job.group.recover()
         job.group.connect("the restart with a smaller batch")
         if job.group.size > 1 and trainer.optimizer is not None:

@@ -61,7 +61,7 @@ class TrainingLoop:
         self._batches: BatchIterator | None = None
         self._step: Step | None = None
         self._epochs: int | None = None
-        self._is_finished = self._loaded_best = self._is_in_user_code = False
+        self._is_finished = self._loaded_best = self._is_in_user_code = self._has_stepped = False
         patcher.apply(trainer, self.on_event, self._resumption.save_checkpoint, partial(_save_each_best, trainer))
         patcher.apply(trainer, decisions.after_step, decisions.log, decisions.evaluate)
         if not strategy.is_sharded:
@@ -202,6 +202,9 @@ class TrainingLoop:
         assert step is not None
         if self._is_in_user_code or not step.slots_left:  # the call is not the loop's
             return original(model, *args, **kwargs)  # type: ignore[arg-type]
+        if not self._has_stepped:
+            self._has_stepped = True
+            contract.check_first_step(self._trainer)
         with self._in_user_code():
             loss = step.run(original, model)
         if rungs:

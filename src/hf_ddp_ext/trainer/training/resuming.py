@@ -12,6 +12,7 @@ from hf_ddp_ext.trainer.checkpoint import callback_state, checkpoints
 from hf_ddp_ext.trainer.checkpoint.resume_state import ResumeState
 from hf_ddp_ext.trainer.checkpoint.writer import CheckpointWriter
 from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.data import random_state
 from hf_ddp_ext.trainer.data.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trainer.training.decisions import Decisions
@@ -54,6 +55,9 @@ class Resumption:
             "callbacks": callback_state.counters(self._trainer),
             "limits": callback_state.limits(self._trainer),
         }
+        device = self._trainer.args.device
+        if state := random_state.state_of_device(device):
+            data["device_random"] = (device.type, state)
         return data | self._decisions.state_dict() | self._strategy.session.state_dict() | callbacks
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -75,6 +79,8 @@ class Resumption:
         if self.saved and own:
             for name in ("random", "before_last_read", "earlier_epochs", "callbacks", "layout", "eval_loaders"):
                 setattr(self.saved, name, getattr(own, name))
+        if self.saved:
+            self.saved.device_random = own.device_random if own else None
 
     def follow(self, batches: BatchIterator) -> None:
         """Collective: bring the data to its saved place, and save its place from now on."""
@@ -100,6 +106,8 @@ class Resumption:
             if saved and saved.layout and saved.layout.ranks != self._job.group.size:
                 internals.load_first_ranks_random_state(checkpoint, saved.layout.ranks)  # it draws the later epochs
             self._load_random_state(checkpoint)
+            if saved and saved.device_random and saved.device_random[0] == trainer.args.device.type:
+                random_state.set_state_of_device(trainer.args.device, saved.device_random[1])
             self._act_on(saved.pending if saved else [])
         if epoch_is_over and saved and not saved.epoch_has_ended:
             saved.epoch_has_ended = True
