@@ -51,7 +51,7 @@ def check(seed, folder):
 
     def strike(agents):
         def is_over():
-            return not any(each.pid in {own.pid for own in agents} for each in sweeps.processes_in(ranks.folder))
+            return not any(psutil.pid_exists(each.pid) for each in agents)
 
         while kills:
             target, delay = kills[0]

@@ -4,7 +4,9 @@ import gc
 import json
 import os
 import signal
+import time
 import weakref
+from functools import partial
 
 import optuna
 import pytest
@@ -13,7 +15,9 @@ from safetensors.torch import load_file
 
 import damage
 import lab
+import memory
 import sharding
+import sweeps
 import toys
 from hf_ddp_ext import PruningCallback, optimize
 from toys import KEEPING_BEST, SGD, close_to, collate, sentences
@@ -188,3 +192,43 @@ def test_each_damaged_file_of_a_checkpoint_is_noticed(ranks, strategy):
         return damage.files_that_go_unnoticed("out")
 
     assert ranks.agreed(body, 3) == set()
+
+
+@each("ddp", "fsdp2", "zero3")
+@pytest.mark.parametrize("way", ["optimize", "hyperparameter_search"])
+def test_memory_after_30_trials_is_that_after_3(ranks, strategy, way):
+    def body(rank):
+        return memory.after_3_and_30_trials(way, partial(build, strategy, max_steps=1), lambda: model())
+
+    for early, late in ranks.run(body, deadline=400):
+        assert late == early
+
+
+@each("fsdp2")
+def test_loading_on_the_first_rank_alone_is_refused_for_a_group_that_lacks_it(ranks, strategy):
+    def body(rank):
+        def objective(trial):
+            settings = sharding.settings(strategy)["fsdp_config"] | {"cpu_ram_efficient_loading": True}
+            build(strategy, model(), fsdp_config=settings, callbacks=[toys.at_step(1, lambda: time.sleep(2))]).train()
+            return 0.0
+
+        with pytest.raises(Exception, match="cpu_ram_efficient_loading only the first rank"):
+            optimize(objective, 2, ranks_per_trial=2)
+
+    ranks.run(body, 4)
+
+
+@each("fsdp2", "zero3")
+def test_a_sweep_of_a_sharded_script_leaves_the_winners_model(ranks, strategy):
+    script = f"""
+import sharding
+args = TrainingArguments(**SETTINGS | sharding.settings({strategy!r}))
+data = toys.sentences(48, 0, "tokens"), toys.sentences(7, 500, "tokens")
+trainer = Trainer(toys.language_model(), args, toys.collate, *data)
+trainer.train()
+trainer.save_model("final")
+"""
+    sweeps.sweep_script(ranks, script, count=2, deadline=300)
+    (saved := model()).load_state_dict(load_file(ranks.folder / "final/model.safetensors"))
+    assert sweeps.states(ranks) == "COMPLETE COMPLETE COMPLETE"
+    assert loss_of(saved) == close_to(sweeps.study(ranks).best_value, 1e-4)

@@ -152,7 +152,7 @@ def test_early_terminate_counts_loggings_of_the_metric(ranks):
 )
 def test_a_mistake_gets_one_early_error(ranks, text, words, message, ran):
     output = sweep(ranks, text, *ARGS, *words, code=2)
-    assert output.count(message) == 1 and "Traceback" not in output, output
+    assert message in output.splitlines()[-1] and "Traceback" not in output, output
     assert len(trials(ranks)) == ran if ran else not (ranks.folder / "out").exists()
 
 

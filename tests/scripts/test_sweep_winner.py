@@ -110,17 +110,19 @@ def test_an_edit_is_noticed_before_the_study_goes_on(ranks, name, before, after)
 
 def test_only_the_winner_is_pushed(ranks):
     script = """
-import stand_in_hub
+import huggingface_hub, stand_in_hub
 uploaded = stand_in_hub.start()
 SETTINGS |= {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": "for-the-stand-in", "hub_strategy": "end"}
 trainer = Trainer(toys.classifier(), TrainingArguments(**SETTINGS), toys.collate, toys.sentences(16), toys.sentences(4))
 trainer.train()
 trainer.push_to_hub()
-trainer.model.push_to_hub("me/other", token="for-the-stand-in")
+huggingface_hub.upload_file(path_or_fileobj=b"a", path_in_repo="notes", repo_id="me/b", token="for-the-stand-in")
 with open("pushes.log", "a") as file:
     print(json.dumps([trainer.args.learning_rate, sorted(uploaded)]), file=file)
 """
     sweep_script(ranks, script)
     *during, (rate, files) = map(json.loads, (ranks.folder / "pushes.log").read_text().splitlines())
     assert [paths for _, paths in during] == [[], [], []] and rate == study(ranks).best_params["learning_rate"]
-    assert "model.safetensors" in files and not [path for path in files if path.startswith(("run-", "study"))]
+    assert {"model.safetensors", "notes"} <= set(files) and not [
+        path for path in files if path.startswith(("run-", "study"))
+    ]

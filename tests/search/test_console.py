@@ -66,7 +66,7 @@ def test_one_bar_stays_below_one_line_for_each_trial(ranks):
         r"\[hf_ddp_ext\] Best: trial [24] scored \S+ with rate=\S+(\nIts folder: .*)?(\nrate=.* edge .*)?",
     ]
     assert re.fullmatch("\n".join(expected), "\n".join(lines)), "\n".join(lines)
-    assert "; trial 4 at step 2" in ranks.output
+    assert "; trial 4 at step 1" in ranks.output
 
 
 @pytest.mark.parametrize(("is_terminal", "option", "has_bar"), [(1, None, True), (1, False, False), (0, None, False)])

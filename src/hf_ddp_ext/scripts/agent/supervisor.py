@@ -5,6 +5,7 @@ import os
 import signal
 import tempfile
 import time
+import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -59,11 +60,11 @@ class Agent:
         seats = [self.seats[rank] for rank in members]
         own = None
         with job.call("the script"), ExitStack() as stack:
-            keys = job.store.under(f"script/{group.name}.{group.ops}")
-            server = (
-                store.serve(0, placement.spans_hosts(seats)) if self._is_launched and job.rank == members[0] else None
-            )
-            port = group.broadcast_object("the script's port", server and server.port, group.members.index(members[0]))
+            serves = self._is_launched and job.rank == members[0]
+            server = store.serve(0, placement.spans_hosts(seats)) if serves else None
+            offer = (server and server.port, uuid.uuid4().hex)
+            port, name = group.broadcast_object("the script's port", offer, group.members.index(members[0]))
+            keys = job.store.under(f"script/{name}")
             if job.rank in members:
                 rank = members.index(job.rank)
                 variables = placement.without_launcher(os.environ) | task.variables
@@ -77,7 +78,7 @@ class Agent:
             stack.close()
             group.barrier("the end of the script")
             results = [each for each in group.all_gather_object("the script's result", own) if each]
-            failure = keys.peek("failure", Report)
+            failure = keys.peek("failure", Report) or keys.peek("consequence", Report)
         return _agreed(results, Report(**failure) if failure else None)
 
     def close(self) -> None:
@@ -97,7 +98,7 @@ def _last_lines(log: Path) -> str:
     with suppress(OSError), log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in file.read().decode(errors="replace").split("\n")]
-        return masking.mask("\n".join(filter(str.strip, lines)))
+        return masking.mask("\n".join(line for line in lines if line.strip(" ^~")))
     return ""
 
 
@@ -118,7 +119,7 @@ class _Watch:
         self._result: Result | None = None
         self._began = self._looked_at = time.monotonic()
         self._deadline = float("inf")
-        self._has_signalled = self._has_reminded = False
+        self._has_signalled = self._has_reminded = self._has_only_exited = False
 
     def follow(self, caller: Caller | None, limit: float | None) -> Result:
         """Raise what `job.check` raises, as when the trial is cancelled."""
@@ -164,8 +165,11 @@ class _Watch:
 
     def _announce(self, result: Result) -> None:
         if result.report:
-            result.report.traceback = _last_lines(self._log) or result.report.traceback[-_TAIL_BYTES:]
-            self._keys.claim("failure", asdict(result.report), Report)
+            report = result.report
+            # A refusal of ours says all that there is to say.
+            report.traceback = "" if report.verdict == "raise" else _last_lines(self._log)
+            is_cause = report.rank == self._place.rank and not self._has_only_exited
+            self._keys.claim("failure" if is_cause else "consequence", asdict(report), Report)
         if result.end in ("failed", "restart"):
             self._keys.set("over", True)
 
@@ -201,6 +205,7 @@ class _Watch:
         if self._job.preempted:
             return Result("preempted")
         if code is None or code >= 0:
+            self._has_only_exited = True
             return self._failure(f"exited with code {code}")
         hint = ", as happens when the host runs out of memory" if code == -9 else ""
         return self._failure(f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}")
@@ -210,7 +215,9 @@ class _Watch:
         cause = f"{sentence(self._place.who)} {how}."
         with suppress(OSError, ValueError, KeyError):
             told = json.loads(self._error_file.read_text(encoding="utf-8"))["message"]["message"].partition("\n")[0]
-            cause = cause if told.startswith("Stopped because") else told
+            if not told.startswith("Stopped because"):
+                cause = told
+                self._has_only_exited = False
         report = Report.about(self._place, "vanished", cause, f"Its output is in {self._log}.")
         report.verdict = "caught"
         return Result("failed", report=report)

@@ -87,7 +87,7 @@ def _attempt(run: "runs.Run", task: Task, rank: int) -> Result:
     except Preempted:
         return Result("preempted")
     except BaseException as error:
-        os.write(2, masking.mask("".join(traceback.format_exception(error))).encode(errors="backslashreplace"))
+        os.write(2, masking.mask(_as_python_would_show(error)).encode(errors="backslashreplace"))
         sys.last_value = error  # by this the job's exit handler knows that the rank has failed
         cause = ScriptError(f"The script called sys.exit({error.code!r}).") if isinstance(error, SystemExit) else error
         if isinstance(error, RankFailure):
@@ -102,6 +102,14 @@ def _attempt(run: "runs.Run", task: Task, rank: int) -> Result:
             report.cause = masking.mask(str(error))
         report.remedy = run.advice(error)
         return Result("failed", report=report, progress=run.progress)
+
+
+def _as_python_would_show(error: BaseException) -> str:
+    """Leave out the frames that lead to the script."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and str(frames.tb_frame.f_globals.get("__name__")).startswith("hf_ddp_ext."):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
 
 
 def _die_with_agent(lifeline: Connection) -> None:

@@ -17,7 +17,7 @@ from hf_ddp_ext.search.study import folders
 from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
 
 _ENOUGH_VALUES = 3
-_LINES_OF_A_FAILURE = 8
+_LINES_OF_A_FAILURE = 10
 
 
 def refuse_if_all_alike(study: optuna.Study, file: SweepFile, is_over: bool) -> None:

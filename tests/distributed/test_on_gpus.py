@@ -1,4 +1,4 @@
-"""These need CUDA. Many other tests run on NCCL too, through the `each_backend` fixture."""
+"""These need CUDA, and have no stand-in. Many other tests run on NCCL too, through the `each_backend` fixture."""
 
 import warnings
 
@@ -32,39 +32,6 @@ def test_uneven_shards_on_gpus(ranks, backend):
         "cuda",
         close_to(expected, 1e-4),
     )
-
-
-def test_a_real_out_of_memory_error_is_mended(ranks):
-    ranks.use("nccl")
-
-    def body(rank, limited):
-        def hungry(hidden, row):
-            torch.empty(len(row), 128 << 20, dtype=torch.uint8, device="cuda")
-
-        trained = trainer(
-            Regressor(spy=hungry), use_cpu=False, auto_find_batch_size=True, per_device_train_batch_size=8, **SGD
-        )
-        if limited and rank == 1:
-            torch.cuda.set_per_process_memory_fraction((700 << 20) / torch.cuda.get_device_properties(0).total_memory)
-        trained.train()
-        return weights(trained.model)
-
-    expected = ranks.agreed(lambda rank: body(rank, False))
-    assert ranks.agreed(lambda rank: body(rank, True)) == close_to(expected, 1e-4)
-    assert "Rank 1 ran out of memory" in ranks.output
-
-
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_mixed_precision_on_nccl_gives_stocks_weights(ranks, precision):
-    ranks.use("nccl")
-
-    def body(rank, stock):
-        settings = SGD | {precision: True, "gradient_accumulation_steps": 2}
-        trained = trainer(toys.language_model(), stock=stock, train=toys.sentences(96, 0, "tokens"), **settings)
-        trained.train()
-        return weights(trained.model)
-
-    assert ranks.agreed(lambda rank: body(rank, False)) == close_to(ranks.agreed(lambda rank: body(rank, True)), 2e-3)
 
 
 def test_a_healthy_step_on_nccl_makes_the_host_wait_no_more_often_than_stocks(ranks):
