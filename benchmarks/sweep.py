@@ -1,15 +1,20 @@
 """A sweep of 12 trials on two ranks, beside a loop that starts torchrun for each. The target is 3 times as fast.
 
 python benchmarks/sweep.py
+python benchmarks/sweep.py memory    # an agent's memory over 200 trials
 """
 
 import itertools
 import json
+import os
+import re
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import shared
 
 TARGET = 3
@@ -61,5 +66,18 @@ def main() -> None:
     sys.exit(loop / ours < TARGET or max(differences) > 1e-4)
 
 
+def memory() -> None:
+    """The agent is also the coordinator here, and holds the whole study."""
+    with tempfile.TemporaryDirectory() as name:
+        space = {"learning_rate": {"min": 1e-4, "max": 1e-2}}
+        Path(name, "sweep.json").write_text(json.dumps({"method": "random", "run_cap": 200, "parameters": space}))
+        script = [str(Path(name, "sweep.json")), __file__, "train", *FIXED, "--max_steps=1", f"--output_dir={name}"]
+        words = [sys.executable, "-m", "hf_ddp_ext", "sweep", *script]
+        with psutil.Popen(words, env=os.environ | shared.ONE_CORE_EACH, stderr=subprocess.PIPE, text=True) as agent:
+            for line in agent.stderr:
+                if found := re.search(r"Trial (9|99|199) starts", line):
+                    print(f"trial {found[1]}: {agent.memory_info().rss >> 20} MiB, {agent.num_fds()} open files")
+
+
 if __name__ == "__main__":
-    train() if sys.argv[1:2] == ["train"] else main()
+    {"train": train, "memory": memory, "": main}["".join(sys.argv[1:2])]()

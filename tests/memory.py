@@ -10,6 +10,7 @@ from hf_ddp_ext import optimize
 
 def held():
     """Return the bytes in this rank's tensors, and the number of its modules."""
+    getattr(torch.distributed.group.WORLD, "recent", []).clear()  # the stand-in for NCCL keeps its last tensors
     gc.collect()
     objects = gc.get_objects()
     plain = [each for each in objects if type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_meta]

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import sweeps
+from commands import result_in
 from hf_ddp_ext.search.study import recovery
 from stored import make
 from toys import close_to
@@ -50,3 +52,17 @@ def test_studies_of_optimize_go_on_from_their_checkpoints_and_paused_states(rank
         assert dict(scores) == close_to(dict(expected[name]))
     assert results["optimized"][1][0] == (make.RATES[1], 5)
     assert [rate for rate, step in results["scheduled"][1] if step == 1] == [make.RATES[-1]]
+
+
+def test_a_sweep_goes_on_from_its_paused_states(ranks):
+    def body(rank):
+        shorten_leases()
+        return sweeps.agent(make.SWEEP)
+
+    with tarfile.open(Path(make.__file__).with_name("sweep-2.tar.gz")) as archive:
+        archive.extractall(ranks.folder, filter="data")
+    assert ranks.agreed(body) == 0, ranks.output
+    best = sweeps.study(ranks, "swept/study.log").best_trial
+    steps = result_in(ranks.folder / "swept/run-0/trainer-0")["steps"]
+    assert best.number == 0 and steps[0] > 1 and sorted(best.intermediate_values) == [10, 12, 16]
+    assert result_in(ranks.folder / "swept")["loss"] == close_to(best.value)

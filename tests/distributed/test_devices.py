@@ -101,14 +101,15 @@ def test_catch_gets_a_group_whose_watchdog_lets_a_peer_abort_and_that_has_the_us
 
     def body(rank):
         def init(backend, pg_options=None, device_id=None, **options):
-            given.append((pg_options.is_high_priority_stream, pg_options.config, device_id))
+            given.append((pg_options.is_high_priority_stream, vars(pg_options)["config"], device_id))
             stock(backend, **options)
 
         users_own_group()
         dist.group.WORLD.options = Options(True)
-        dist.group.WORLD.options.config = "max_ctas=4"
+        vars(dist.group.WORLD.options)["config"] = "max_ctas=4"
         dist.group.WORLD.bound_device_id = torch.device("cpu", rank)
-        given, stock, dist.init_process_group = [], dist.init_process_group, init
+        given, stock = [], dist.init_process_group
+        vars(dist)["init_process_group"] = init
         ends_process = optimize(lambda trial: dist.group.WORLD.ends_process, 1, catch=KeyError).best_value
         return ends_process, given == [(True, "max_ctas=4", torch.device("cpu", rank))]
 

@@ -1,4 +1,4 @@
-"""These cases run on NCCL if there is a GPU, and otherwise on the stand-in. `scripts/test-gpu` lists them in a table."""
+"""These cases run on NCCL if there is a GPU, and otherwise on the stand-in."""
 
 import pytest
 import torch

@@ -85,7 +85,7 @@ def test_out_of_memory_in_a_trial_aborts_it_and_the_next_trial_is_right(ranks):
 
         return [trial.value for trial in optimize(objective, 3, catch=RuntimeError).trials]
 
-    first, failed, last = ranks.agreed(body, RANKS, env={"HF_DDP_SHARED_MEMORY": "0"})
+    first, failed, last = ranks.agreed(body, RANKS)
     assert toys.fired_at(ranks.folder) and failed is None and last == close_to(first, 1e-5)
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import lab
 import studies
+import sweeps
 from commands import HF_DDP, Command, succeed
 from harness import wait_for
 from hf_ddp_ext.environments.network import free_port, why_unreachable
@@ -49,6 +50,13 @@ def test_a_killed_search_goes_on_from_postgres(ranks, postgres):
     studies.survives_a_kill(ranks, postgres)
     succeed([*HF_DDP, "study", "add", postgres, "learning_rate=0.05"], ranks.folder)
     assert "4 complete, 1 interrupted, 1 waiting" in succeed([*HF_DDP, "study", "status", postgres], ranks.folder)
+
+
+def test_a_sweep_goes_on_from_postgres(ranks, postgres):
+    flags = [f"--storage={postgres}", "--count=2", "--seeds=2"]
+    outputs = [sweeps.sweep(ranks, sweeps.grid(sweeps.RATES), flags=flags) for _ in range(2)]
+    assert "Going on with" in outputs[1] and "Best: trial 1" in outputs[1] and "better than yours" in outputs[1]
+    assert "Trial 2 starts" in outputs[1] and "Trial 1 starts" not in outputs[1]
 
 
 def test_the_dashboard_shows_metrics_durations_and_causes(ranks):

@@ -8,8 +8,9 @@ import subprocess
 import pytest
 
 import lab
-from commands import HF_DDP, SCRIPT, Command, results_in
+from commands import HF_DDP, SCRIPT, Command, result_in, results_in
 from harness import wait_for
+from sweeps import ARGS, grid, states
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 
@@ -121,3 +122,11 @@ def test_the_link_is_cut_during_training(hosts):
     hosts.do(1, "ip", "link", "set", "cable", "down")
     all_fail(nodes, "why the job ended", "link")
     assert "Rank 1 on node1" in nodes[0].output and "rank 0 on node0" in nodes[1].output.lower()
+
+
+def test_a_sweep_whose_trials_span_two_hosts(hosts):
+    (hosts.folder / "sweep.yaml").write_text(grid({"fault": ["", "raise", "none"]}))
+    nodes = [hosts.launch(index, "sweep.yaml", *ARGS, limit=120, tool="sweep") for index in range(2)]
+    assert [node.wait(300) for node in nodes] == [0, 0], nodes[0].output + nodes[1].output
+    assert states(hosts) == "COMPLETE FAIL COMPLETE" and result_in(hosts.folder / "out")["ranks"] == 2
+    assert "Rank 1 on node1 failed" in nodes[0].output

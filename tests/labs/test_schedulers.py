@@ -8,6 +8,7 @@ import pytest
 
 import lab
 from commands import HF_DDP, SCRIPT, TRAINING, UNEDITED, result_in, results_in, succeed
+from sweeps import grid
 
 MPI_AS_ROOT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -86,7 +87,10 @@ def test_srun(tmp_path):
         until sinfo -h -o %t | grep -qx idle; do sleep 0.5; done
         srun -n2 '{sys.executable}' '{SCRIPT}' train
         srun -n2 hf-ddp run '{UNEDITED}' {" ".join(TRAINING)} --output_dir=unedited
+        srun -n2 hf-ddp sweep --ranks-per-trial=1 sweep.yaml '{UNEDITED}' {" ".join(TRAINING)} --output_dir=swept
     """
+    (tmp_path / "sweep.yaml").write_text(grid({"learning_rate": [0.01, 0.2]}))
     output = succeed(lab.isolated(["sh", "-c", steps]), tmp_path, {"SLURM_CONF": str(tmp_path / "slurm.conf")}, 400)
     assert result_in(tmp_path / "unedited")["ranks"] == 2
+    assert "Best: trial 1" in output and result_in(tmp_path / "swept")["ranks"] == 1
     assert results_in(tmp_path)[0] == 2 and "2 ranks from Slurm" in output

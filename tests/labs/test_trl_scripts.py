@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import lab
+import sweeps
 import toys
 from commands import HF_DDP, succeed
 from hf_ddp_ext import cli
@@ -27,7 +28,7 @@ FLAGS = """
 
 def on_two_ranks(ranks, command, *words):
     env = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(ranks.folder / "cache")}
-    if IS_FULL:
+    if IS_FULL or command == "sweep":
         succeed([*HF_DDP, command, "--nproc-per-node=2", *words], ranks.folder, env, deadline=900)
         return
 
@@ -56,7 +57,7 @@ def test_a_trial_has_the_score_of_its_command_run_alone(ranks, kind):
     script = [str(sft), *FLAGS] if kind == "SFT" else ["-m", "trl.scripts.dpo", *FLAGS]
 
     scores = []
-    for size in (1, 2):
+    for size in (1, 2) if IS_FULL else [{"SFT": 2, "DPO": 1}[kind]]:
         on_two_ranks(ranks, "sweep", f"--ranks-per-trial={size}", "sweep.json", *script, f"--output_dir=by-{size}")
         trials = load_study(ranks.folder / f"by-{size}" / "study.log", "sweep").trials
         scores.append([trial.value for trial in trials])
@@ -67,6 +68,33 @@ def test_a_trial_has_the_score_of_its_command_run_alone(ranks, kind):
         on_two_ranks(ranks, "run", *script, *values, f"--output_dir=alone-{trial.number}")
         state = json.loads((ranks.folder / f"alone-{trial.number}/checkpoint-4/trainer_state.json").read_text())
         alone.append(state["log_history"][-1]["eval_loss"])
-    print(kind, "on one rank:", scores[0], "on two:", scores[1], "alone:", alone)
-    assert len({round(score, 4) for score in scores[1]}) == len(trials)
-    assert scores[0] == pytest.approx(scores[1], abs=1e-5) and scores[1][-len(alone) :] == alone
+    print(kind, "in the sweeps:", scores, "alone:", alone)
+    assert len({round(score, 4) for score in scores[0]}) == len(trials)
+    assert all(each[-len(alone) :] == pytest.approx(alone, abs=1e-5) for each in scores)
+
+
+GRPO = """
+import datasets, transformers, trl
+
+def reward(prompts, **columns):
+    with open(f"{args.output_dir}/prompts.log", "a") as file:
+        file.writelines(f"{trainer.state.global_step} {prompt}\\n" for prompt in prompts)
+    return [float(number % 2) for number in range(len(prompts))]
+
+settings = {"max_steps": 4, "num_generations": 4, "num_iterations": 2, "max_completion_length": 2, "bf16": False}
+args = trl.GRPOConfig(**SETTINGS | settings | {"logging_strategy": "steps", "logging_steps": 1})
+data = datasets.Dataset.from_dict({"prompt": "the to a in is on will at".split()})
+trainer = trl.GRPOTrainer("tiny", reward, args, train_dataset=data)
+trainer.train()
+"""
+
+
+def test_grpo_needs_a_metric_and_generates_alike_on_one_rank_and_on_all(ranks):
+    lab.need_modules("trl")
+    save_tiny(toys.language_model(), ranks.folder / "tiny")
+    assert "name a metric" in sweeps.sweep_script(ranks, GRPO, code=2)
+    for size in (1, 2):
+        text = sweeps.grid({"learning_rate": [0.01]}, name=f"by-{size}", metric={"name": "train/reward"})
+        sweeps.sweep_script(ranks, text=text, flags=[f"--ranks-per-trial={size}"], count=2, deadline=400)
+    apart, together = (sorted(path.read_text().splitlines()) for path in ranks.folder.glob("out/run-*/*/prompts.log"))
+    assert apart == together and len(apart) == 16

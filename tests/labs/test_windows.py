@@ -60,7 +60,7 @@ def test_a_sweep_of_an_unedited_script(tmp_path):
     (tmp_path / "sweep.yaml").write_text(text, encoding="utf-16", newline="\r\n")
     words = [windows(UNEDITED), *TRAINING, "--output_dir=out"]
     code, output = launch(tmp_path, tmp_path / "sweep.yaml", *words, command="sweep")
-    assert code == 0 and "'--note=it''s 5% & " in output, output
+    assert code == 0 and "'note=it''s 5% & " in output, output
     trials = load_study(tmp_path / "out" / "study.log", "sweep").trials
     assert [trial.state.name for trial in trials] == ["COMPLETE", "FAIL", "COMPLETE"]
     result = result_in(tmp_path / "out" / "run-2" / "trainer-0")

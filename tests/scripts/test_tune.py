@@ -18,7 +18,8 @@ TUTORIALS = sorted(Path(__file__).with_name("tutorials").glob("*.py"), key=lambd
 COUNTED = """
 SETTINGS |= {"max_steps": 32, "learning_rate": %r}
 %s
-trainer.add_callback(toys.On(step_end=lambda state, _: state.is_world_process_zero and open("steps.log", "a").write(".")))
+if trainer.is_world_process_zero():
+    trainer.add_callback(toys.On(step_end=lambda *_: open("steps.log", "a").write(".")))
 trainer.train()
 Path("result.json").write_text(json.dumps([args.learning_rate, trainer.evaluate()["eval_loss"]]))
 """
@@ -89,7 +90,7 @@ def test_a_verdicts_seeds_change_the_order_but_not_the_split(ranks):
 import random
 rows = random.sample(toys.points(60), 60)
 seen = []
-model = toys.Regressor(spy=lambda hidden, row: seen.extend(row.tolist()))
+model = toys.Regressor(spy=lambda hidden, row: hidden.requires_grad and seen.extend(row.tolist()))
 Trainer(model, TrainingArguments(**SETTINGS), train_dataset=rows[:24], eval_dataset=rows[24:]).train()
 print("ROWS", json.dumps(seen[:24]))
 """

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import optuna
 import pytest
-from optuna import artifacts, samplers
+from optuna import samplers
+from optuna.artifacts import FileSystemArtifactStore, get_all_artifact_meta, upload_artifact
 
 import toys
 from hf_ddp_ext import optimize
@@ -40,15 +41,13 @@ def test_any_rank_can_upload_an_artifact(ranks):
     def body(rank):
         def objective(trial):
             Path(f"plot-{rank}.txt").write_text("a plot")
-            artifacts.upload_artifact(artifact_store=store, file_path=f"plot-{rank}.txt", study_or_trial=trial)
-            assert f"plot-{rank}.txt" in [each.filename for each in artifacts.get_all_artifact_meta(trial)]
+            upload_artifact(artifact_store=store, file_path=f"plot-{rank}.txt", study_or_trial=trial)
+            assert f"plot-{rank}.txt" in [each.filename for each in get_all_artifact_meta(trial)]
             return 0.0
 
-        store = artifacts.FileSystemArtifactStore(".")
+        store = FileSystemArtifactStore(".")
         study = optimize(objective, 1, storage="study.log")
-        return sorted(
-            each.filename for each in artifacts.get_all_artifact_meta(study.trials[0], storage=study._storage)
-        )
+        return sorted(each.filename for each in get_all_artifact_meta(study.trials[0], storage=study._storage))
 
     assert ranks.agreed(body) == ["plot-0.txt", "plot-1.txt"]
 

@@ -1,7 +1,7 @@
 """The jobs whose files are kept in this folder, to show that what an earlier release stored still opens.
 
 `python tests/stored/make.py N` writes `format-N.tar.gz`, and refuses to overwrite it. Format 1 was written with the
-package at commit 794a2f8, and format 2 with the one at be4a53a.
+package at commit 794a2f8, and format 2 with the one at be4a53a. `make.py N sweep` writes `sweep-N.tar.gz`.
 """
 
 import io
@@ -19,8 +19,9 @@ import optuna
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import toys
-from harness import Ranks
-from hf_ddp_ext import PruningCallback, optimize
+from commands import TRAINING, UNEDITED
+from harness import Ranks, wait_for
+from hf_ddp_ext import PruningCallback, cli, optimize
 from hf_ddp_ext.environments import network
 
 RATES = [0.002, 0.08, 0.03, 0.005]
@@ -138,5 +139,24 @@ def main(version):
         pack(Path(__file__).with_name(f"format-{version}.tar.gz"), folder, names)
 
 
+SWEEP = ["sweep", "--scheduler=halving", "sweep.json", UNEDITED, *TRAINING, "--max_steps=24", "--warmup_steps=8"]
+SWEEP += ["--fault=kill", "--output_dir=swept"]
+
+
+def make_sweep(version):
+    """Its first trials pause, and its job is killed in the last."""
+    parameters = {"learning_rate": {"values": [0.2, 0.01, 0.1]}, "width": {"value": 5}, "tags": {"value": ["a", "b"]}}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sweep.json").write_text(json.dumps({"method": "grid", "parameters": parameters}))
+        Path(folder, "killed").touch()
+
+        def arm(processes):
+            wait_for(lambda: list(Path(folder).glob("swept/run-1/**/.paused-*")))
+            Path(folder, "killed").unlink()
+
+        assert all(Ranks(folder).launch(on_another_host(lambda rank: cli.main(SWEEP)), meanwhile=arm).codes)
+        pack(Path(__file__).with_name(f"sweep-{version}.tar.gz"), folder, ["sweep.json", "killed", "swept"])
+
+
 if __name__ == "__main__":
-    main(sys.argv[1])
+    (make_sweep if sys.argv[2:] == ["sweep"] else main)(sys.argv[1])

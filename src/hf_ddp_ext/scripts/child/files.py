@@ -10,9 +10,8 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -20,7 +19,7 @@ import torch
 
 from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.monitor import job as jobs
-from hf_ddp_ext.patching import Patcher, apply_for_good, when_imported
+from hf_ddp_ext.patching import apply_for_good, when_imported
 from hf_ddp_ext.scripts.run.script import Script
 from hf_ddp_ext.scripts.task import Reading, Trial, Writing
 from hf_ddp_ext.search.rpc import Caller
@@ -171,24 +170,3 @@ class ProjectFiles:
                     return
         if len(self._read) < _MOST_INPUTS and not path.endswith(".py"):
             self._read[path] = None
-
-
-def hide_contents(folder: str, patcher: Patcher) -> None:
-    """Until `patcher` closes, a folder lists as empty. Scripts refuse, or resume from, one that is not."""
-    patcher.apply(os, partial(_list_nothing, os.path.abspath(folder)), partial(_scan_nothing, os.path.abspath(folder)))
-
-
-def _is_at(folder: str, args: Sequence[object]) -> bool:
-    return bool(args) and isinstance(args[0], str | os.PathLike) and os.path.abspath(args[0]) == folder
-
-
-def _list_nothing(folder: str, original: Callable[..., list[str]], *args: object, **kwargs: object) -> list[str]:
-    names = original(*args, **kwargs)
-    return [] if _is_at(folder, args) else names
-
-
-def _scan_nothing(folder: str, original: Callable[..., Iterator[object]], *args: object, **kwargs: object) -> object:
-    entries = original(*args, **kwargs)
-    if _is_at(folder, args):
-        list(entries)
-    return entries

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import nearest
 from hf_ddp_ext.patching import Patcher, apply_for_good
-from hf_ddp_ext.scripts.child import hub, seeding
-from hf_ddp_ext.scripts.child.files import ProjectFiles, hide_contents
+from hf_ddp_ext.scripts.child import hub, listings, seeding
+from hf_ddp_ext.scripts.child.files import ProjectFiles
 from hf_ddp_ext.scripts.run import flags, hooks, routes
 from hf_ddp_ext.scripts.run.compat import flags_of
 from hf_ddp_ext.scripts.run.routes import Routes
@@ -63,6 +63,10 @@ class Run:
     def execute(self) -> Result:
         """Raise what the script raised, unless that was a normal exit."""
         hooks.before_arguments.append(self._keep_global_batch)
+        given = self._task.output_dir
+        listings.hide_our_files(
+            None if given and os.path.abspath(given) == os.getcwd() else given, self._until_training
+        )
         draws = seeding.seed_as_in_all_trials()
         try:
             self._routes.run(self._task.arguments, self._task.given)
@@ -194,8 +198,6 @@ class TrialRun(Run):
 
     def execute(self) -> Result:
         active = self._active
-        if self._task.output_dir:
-            hide_contents(self._task.output_dir, self._until_training)
         with active.activated(), ExitStack() as stack:
             stack.callback(lambda: setattr(self, "progress", active.progress))
             try:
@@ -240,8 +242,6 @@ class FinalRun(Run):
         return output
 
     def execute(self) -> Result:
-        if self._task.output_dir and os.path.abspath(self._task.output_dir) != os.getcwd():
-            hide_contents(self._task.output_dir, self._until_training)
         hub.leave_out_trials(self._final.root)
         result = super().execute()
         result.model_folder = self._files.model_folder

@@ -11,6 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
+from hf_ddp_ext.scripts.child.listings import JOURNAL
 from hf_ddp_ext.scripts.sweep import changes
 from hf_ddp_ext.scripts.sweep.record import Record
 from hf_ddp_ext.scripts.sweep.setting import Setting
@@ -21,7 +22,6 @@ from hf_ddp_ext.search.study import storage
 from hf_ddp_ext.search.study.journal_file import journal
 from hf_ddp_ext.search.study.records import StudyRecord
 
-JOURNAL = "study.log"
 _TAKEN_FROM_EARLIER = 3
 
 

@@ -55,7 +55,7 @@ def _around(own: float, scores: Mapping[float, float], known: Collection[float])
 
 
 def is_hopeless(curve: Mapping[int, float], leader: Mapping[int, float], last_step: int) -> bool:
-    """Tell whether a trial is behind where the leader was after half as many steps, and where it is now.
+    """Tell whether a trial is behind where the leader was after half as many steps, and ever after.
 
     A higher rate often lags early and wins at the end, so nothing is judged before a fifth of the training.
     """
@@ -63,5 +63,5 @@ def is_hopeless(curve: Mapping[int, float], leader: Mapping[int, float], last_st
     earlier = [each for each in leader if each <= 0.6 * step]
     if step < last_step / 5 or not earlier:
         return False
-    bar = max(score for each, score in leader.items() if max(earlier) <= each <= step)
+    bar = max(score for each, score in leader.items() if each >= max(earlier))
     return curve[step] > bar + 2 * _FLAT * abs(bar)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from hf_ddp_ext import masking
 from hf_ddp_ext.log import logger
+from hf_ddp_ext.scripts.child.listings import SWEEP_FILE
 from hf_ddp_ext.scripts.run.flags import Value
 from hf_ddp_ext.scripts.sweep import checking
 from hf_ddp_ext.scripts.sweep.ledger import relative
@@ -27,7 +28,6 @@ from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
 from hf_ddp_ext.search.worker.shared_trial import SharedTrial
 
 DEFAULT_BUDGET = 12
-SWEEP_FILE = "tune-further.yaml"
 _USUAL_SEEDS, _MOST_SEEDS = 3, 5
 _CLEAR_GAIN = 0.25
 
@@ -210,4 +210,5 @@ class _Hopeless(optuna.pruners.BasePruner):
             {step: _sign(study) * value for step, value in each.intermediate_values.items()}
             for each in (trial, leaders[0])
         )
-        return ladder.is_hopeless(curve, leader, (TrialRecord.of(leaders[0]).progress or [0, 0])[1])
+        last_step = (TrialRecord.of(leaders[0]).progress or [0, 0])[1]
+        return ladder.is_hopeless(curve, leader | {last_step: _sign(study) * leaders[0].values[0]}, last_step)
