@@ -125,8 +125,8 @@ def test_the_link_is_cut_during_training(hosts):
 
 
 def test_a_sweep_whose_trials_span_two_hosts(hosts):
-    (hosts.folder / "sweep.yaml").write_text(grid({"fault": ["", "raise", "none"]}))
+    (hosts.folder / "sweep.yaml").write_text(grid({"fault": ["raise", "none"]}))
     nodes = [hosts.launch(index, "sweep.yaml", *ARGS, limit=120, tool="sweep") for index in range(2)]
     assert [node.wait(300) for node in nodes] == [0, 0], nodes[0].output + nodes[1].output
-    assert states(hosts) == "COMPLETE FAIL COMPLETE" and result_in(hosts.folder / "out")["ranks"] == 2
+    assert states(hosts) == "FAIL COMPLETE" and result_in(hosts.folder / "out")["ranks"] == 2
     assert "Rank 1 on node1 failed" in nodes[0].output

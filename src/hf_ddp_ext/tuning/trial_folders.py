@@ -58,6 +58,7 @@ class NumberedFolder:
 
     def _move_to(self, path: str, args: TrainingArguments) -> None:
         self._path = path
+        os.makedirs(path, exist_ok=True)  # as Trainer has done for the user's own folder
         # The arguments may outlive the trial.
         self._folders.active.cleanup.callback(setattr, args, "output_dir", self._folders.roots[path])
         self.point_at(args)
