@@ -17,6 +17,7 @@ from hf_ddp_ext.scripts.run.flags import Value
 from hf_ddp_ext.scripts.sweep import checking
 from hf_ddp_ext.scripts.sweep.ledger import relative
 from hf_ddp_ext.scripts.sweep.objective import Draw
+from hf_ddp_ext.scripts.sweep.record import Record
 from hf_ddp_ext.scripts.sweep.search import Sweep, show
 from hf_ddp_ext.scripts.sweep.verdict import FEWEST_SEEDS, Verdict
 from hf_ddp_ext.scripts.tune import knobs, ladder
@@ -87,9 +88,10 @@ class Tune(Sweep):
         return math.inf if trial.state != TrialState.COMPLETE else _sign(self._study) * trial.values[0]
 
     def _spent(self) -> float:
-        """Return the cost of the trials so far, in whole trainings."""
+        """Return the cost of the trials so far, in whole trainings, and of the final run if that must train."""
         cut = [TrialRecord.of(trial).progress if trial.state == TrialState.PRUNED else None for trial in self._trials()]
-        return sum(progress[0] / progress[1] if progress else 1 for progress in cut)
+        trials = sum(progress[0] / progress[1] if progress else 1 for progress in cut)
+        return trials + Record.of(self._study).writes_in_training
 
     def _plan(self, study: optuna.Study) -> bool:
         values = self._next_values()
