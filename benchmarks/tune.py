@@ -4,6 +4,8 @@ python benchmarks/tune.py banking77 BANKING77_FOLDER
 python benchmarks/tune.py lora MTS_DIALOG_TRAINING_CSV
 python benchmarks/tune.py summaries MTS_DIALOG_TRAINING_CSV
 
+More arguments choose among the searches `tpe`, `good` and `poor`.
+
 Each search runs on one core, and its cost is that of its trials, without the start-up. Each winner is then trained on
 three other seeds, and scored on test rows that no search has seen.
 """
@@ -54,18 +56,17 @@ def report(label: str, words: list[str], rate: float, name: str, data: str, fold
     )
 
 
-def main(name: str, data: str) -> None:
+def main(name: str, data: str, *searches: str) -> None:
     torch.set_num_threads(1)
     good = GOOD_RATES[name]
     rates = {"distribution": "log_uniform_values", "min": good / 30, "max": good * 30}
     space = {"learning_rate": rates, "warmup_steps": {"values": [0, 3]}, "weight_decay": {"values": [0.0, 0.1]}}
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        file = folder / "sweep.json"
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "sweep.json")
         file.write_text(json.dumps({"method": "bayes", "run_cap": 24, "parameters": space}))
-        report("24 trials", ["sweep", "--scheduler=halving", "--seed=0", str(file)], good, name, data, folder / "tpe")
-        for label, rate in (("good", good), ("poor", good * POOR_FACTOR)):
-            report(f"tune from the {label} rate {rate:.2g}", ["tune"], rate, name, data, folder / label)
+        for search in searches or ("tpe", "good", "poor"):
+            words = ["sweep", "--scheduler=halving", "--seed=0", str(file)] if search == "tpe" else ["tune"]
+            report(search, words, good * POOR_FACTOR if search == "poor" else good, name, data, Path(folder, search))
 
 
 if __name__ == "__main__":

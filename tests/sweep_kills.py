@@ -15,6 +15,7 @@ import psutil
 import sweeps
 import toys
 from harness import Ranks, wait_for
+from hf_ddp_ext.search.study import journal_file
 from seeded import run_seeds
 
 KILLS = 5
@@ -67,9 +68,13 @@ def check(seed, folder):
             if target != "trial":
                 return
 
+    def agent(rank):
+        journal_file._STALE_LOCK_S = 1  # a kill often falls into a write
+        return sweeps.agent(words)
+
     while True:
         count = len(fired)
-        outcome = ranks.launch(lambda rank: sweeps.agent(words), meanwhile=strike, deadline=200)
+        outcome = ranks.launch(agent, meanwhile=strike, deadline=200)
         wait_for(lambda: not sweeps.processes_in(ranks.folder), 20)
         assert before.items() <= finished(ranks).items(), "Error: a finished trial was lost"
         before = finished(ranks)

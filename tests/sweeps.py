@@ -4,11 +4,12 @@ import json
 import sys
 from multiprocessing import forkserver
 
+import optuna
 import psutil
 
 from commands import TRAINING, UNEDITED
 from hf_ddp_ext import cli
-from hf_ddp_ext.search.study.storage import load_study
+from hf_ddp_ext.search.study.journal_file import read_only
 
 ARGS = [UNEDITED, *TRAINING, "--per_device_train_batch_size=4", "--output_dir", "out"]
 RATES = {"learning_rate": [1e-4, 0.3, 1e-3]}
@@ -60,7 +61,7 @@ def sweep_script(ranks, *parts, text=None, flags=(), count=1, **options):
 
 
 def study(ranks, journal="out/study.log", name="sweep"):
-    return load_study(ranks.folder / journal, name)
+    return optuna.load_study(study_name=name, storage=read_only(ranks.folder / journal))
 
 
 def trials(ranks, journal="out/study.log"):

@@ -102,6 +102,7 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("objective.Objective.on_event", "trainer.callback_handler.call_event", "Names the run, and scores it."),
         Patch("state._write_into", "callback._SummaryWriter", "A trial has one folder in TensorBoard."),
         Patch("runs.ProbeRun._import", "builtins.__import__", "A script may set HF_HOME before its imports."),
+        Patch("reloading._save_in", "trainer.save_model", "The script will load from the folder that it has named."),
         Patch("listings._list", "os.listdir", "Scripts refuse an output_dir that is not empty."),
         Patch("listings._scan", "os.scandir", "The same."),
         Patch("base._skip_freeing", "accelerator.free_memory", "Its garbage collection can outlast a trial."),

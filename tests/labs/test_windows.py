@@ -57,7 +57,7 @@ def test_a_search_with_a_journal(tmp_path, job, ends):
 
 def test_a_sweep_of_an_unedited_script(tmp_path):
     """Each run of the script imports anew there, which takes most of a minute, so one trial has to do."""
-    text = "method: grid\nparameters:\n  note: {value: \"it's 5% & é\"}\n"
+    text = 'method: grid\nparameters:\n  note: {value: "it\'s 5% & é"}\n'
     (tmp_path / "sweep.yaml").write_text(text, encoding="utf-16", newline="\r\n")
     words = [windows(UNEDITED), *TRAINING, "--output_dir=out"]
     code, output = launch(tmp_path, tmp_path / "sweep.yaml", *words, command="sweep")

@@ -57,6 +57,23 @@ if trainer.is_world_process_zero():
     assert "Its model: final" in output and "STEP" not in (ranks.folder / "out/run-1/output.final.log").read_text()
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("path", ["OUT", "f'{OUT}/checkpoint-6'"])
+def test_a_script_finds_its_own_model_in_the_folder_that_it_names(ranks, path):
+    script = f"""
+from transformers import AutoModelForSequenceClassification
+OUT = "out"
+args = TrainingArguments(**SETTINGS | {{"output_dir": OUT, "save_strategy": "steps"}})
+trainer = Trainer(toys.classifier(), args, toys.collate, toys.sentences(16), toys.sentences(4))
+trainer.train()
+trainer.save_model()
+path = {path}
+assert toys.weights(AutoModelForSequenceClassification.from_pretrained(path)) == toys.weights(trainer.model)
+"""
+    sweep_script(ranks, script, flags=["--ranks-per-trial=1"], count=2)
+    assert states(ranks) == "COMPLETE COMPLETE COMPLETE" and not (ranks.folder / "out/checkpoint-6").is_symlink()
+
+
 def test_a_trial_is_not_scored_on_what_another_wrote(ranks):
     script = """
 if os.path.exists("model.pt"):

@@ -108,6 +108,8 @@ class ProjectFiles:
             self._note(args[0], "append" if flags & os.O_APPEND else "write" if writes else "read")
         elif event == "os.rename":
             self._note(args[1], "write")
+        elif event == "os.symlink":
+            self._note(args[1], "folder")
         elif event in ("os.mkdir", "shutil.rmtree"):
             self._note(args[0], "folder")
 

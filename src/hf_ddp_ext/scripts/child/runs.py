@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hf_ddp_ext.errors import SetupError
@@ -83,7 +84,12 @@ class Run:
         self._until_training.close()
         self._routes.refuse_lost_names()
         with self._files.in_training():
-            return self._train(trainer, train)
+            output = self._train(trainer, train)
+        self._after_training(trainer)
+        return output
+
+    def _after_training(self, trainer: "Trainer") -> None:
+        """What is written from here on is a result, and no longer part of the training."""
 
     def _train(self, trainer: "Trainer", train: Callable[[], Any]) -> Any:
         raise NotImplementedError
@@ -196,6 +202,10 @@ class TrialRun(Run):
         assert self._scorer is not None
         return self._scorer.train(trainer, train)
 
+    def _after_training(self, trainer: "Trainer") -> None:
+        assert self._scorer is not None
+        self._scorer.after_training(trainer)
+
     def execute(self) -> Result:
         active = self._active
         with active.activated(), ExitStack() as stack:
@@ -234,9 +244,13 @@ class FinalRun(Run):
         replay.remove_loggers(trainer)
 
     def _train(self, trainer: "Trainer", train: Callable[[], Any]) -> Any:
-        from hf_ddp_ext.scripts.child import replay
+        from hf_ddp_ext.scripts.child import reloading, replay
 
-        output = (self._models and replay.in_place_of_training(trainer, self._models.pop(0))) or train()
+        kept = self._models.pop(0) if self._models else None
+        if kept and (output := replay.in_place_of_training(trainer, kept)):
+            reloading.after_final_training(trainer, self._routes.source, Path(kept).parent)
+        else:
+            output = train()
         if not self._routes.source.calls("save_model", "save_pretrained", "save", "save_pretrained_merged"):
             trainer.save_model()
         return output

@@ -16,7 +16,7 @@ from hf_ddp_ext.callback import PruningCallback
 from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.log import nearest
 from hf_ddp_ext.patching import apply_for_good
-from hf_ddp_ext.scripts.child import holdout
+from hf_ddp_ext.scripts.child import holdout, reloading
 from hf_ddp_ext.scripts.child.files import ProjectFiles
 from hf_ddp_ext.scripts.run.source import Source
 from hf_ddp_ext.scripts.task import Result, Trial
@@ -38,6 +38,8 @@ class Scorer:
         self._trial = trial
         self.metric = trial.metric
         self._files = files
+        self._source = source
+        self._is_given_its_folder = reserved is not None
         self._script_names_data = source.calls("evaluate", with_arguments=True)
         self._followed: set[type] = set()
         self._validation: object = None
@@ -92,6 +94,10 @@ class Scorer:
         }
         self._keep_weights(trainer)
         return output
+
+    def after_training(self, trainer: Trainer) -> None:
+        if not self._is_given_its_folder:
+            reloading.after_trial_training(trainer, self._source, self._trial.root, self._active.cleanup)
 
     def _metrics_of_kept_model(self, trainer: Trainer) -> Metrics:
         """The script may never evaluate it, or may go on to change it."""
