@@ -10,9 +10,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import datasets  # noqa: F401
+import scipy.stats  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.trainer_seq2seq  # noqa: F401
 
+import hf_ddp_ext.scripts.child.scoring
+import hf_ddp_ext.scripts.tune.search  # noqa: F401
 import toys  # noqa: F401
 
 if importlib.util.find_spec("deepspeed"):  # accelerate would import it in every rank

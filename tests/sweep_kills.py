@@ -48,7 +48,10 @@ def check(seed, folder):
     fired, before = [], {}
 
     def trial_processes():
-        return [each for each in sweeps.processes_in(ranks.folder) if Path(folder, f"{each.pid}.log").exists()]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            pids = [int(path.stem) for path in Path(folder).glob("[0-9]*.log")]
+            return [each for each in map(psutil.Process, filter(psutil.pid_exists, pids)) if each.cwd() == str(folder)]
+        return []
 
     def strike(agents):
         def is_over():

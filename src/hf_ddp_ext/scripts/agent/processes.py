@@ -22,7 +22,7 @@ _SAFE_TO_PRELOAD = (
     *("torch", "torchvision", "numpy", "scipy", "pandas", "sklearn", "transformers", "accelerate", "datasets"),
     *("tokenizers", "peft", "trl", "sentence_transformers", "evaluate", "wandb", "mlflow", "hydra"),
 )
-_ALWAYS = ("hf_ddp_ext.arguments", "hf_ddp_ext.scripts.child.scoring", "torch._dynamo")
+_ALWAYS = ("hf_ddp_ext.arguments", entry.__name__, "hf_ddp_ext.scripts.child.scoring", "torch._dynamo")
 
 
 class Child:
