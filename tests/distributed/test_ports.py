@@ -121,7 +121,7 @@ def test_a_foreign_value_ends_a_search_that_catches_everything(ranks, fault):
             job.configure("out", 60)
             job.group.barrier("the fault")
             if rank == 1:
-                fault(job, trial._client._store)
+                fault(job, trial.client._store)
             time.sleep(60)
 
         hf_ddp_ext.optimize(objective, n_trials=2, catch=(Exception,))

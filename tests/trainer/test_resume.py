@@ -1,6 +1,7 @@
 """A resumed run equals an unbroken one. `interruptions.py` is the long version."""
 
 import errno
+import functools
 import os
 import signal
 import sys
@@ -141,6 +142,7 @@ def test_hosts_that_all_save_to_one_disk_lose_no_checkpoint(ranks, late):
     def body(rank):
         commit = CheckpointWriter.commit
 
+        @functools.wraps(commit)
         def slow_commit(*args):
             time.sleep(0.2 * (rank == late))
             commit(*args)
