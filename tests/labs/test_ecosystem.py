@@ -193,5 +193,5 @@ def test_a_new_environment_outside_the_checkout(tmp_path, source):
         (tmp_path / "sweep.yaml").write_text("method: grid\nparameters: {width: {values: [2, 3]}}")
         words = ["sweep", "--nproc-per-node", "2", "sweep.yaml", UNEDITED, *TRAINING, "--output_dir=swept"]
         output = succeed([python.with_name("hf-ddp"), *words], tmp_path, alone, deadline=400)
-        assert "is the best" in output and result_in(tmp_path / "swept" / "run-1" / "trainer-0")["width"] == 3
+        assert "Best: trial 1" in output and result_in(tmp_path / "swept" / "run-1" / "trainer-0")["width"] == 3
     assert list(tmp_path.glob("env/lib/*/site-packages/hf_ddp_ext/py.typed"))

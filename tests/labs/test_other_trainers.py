@@ -171,7 +171,11 @@ def test_a_search_over_fields_that_the_constructor_reads(ranks, folder, kind, gr
         trainer.model_init = lambda: build(kind, folder).model
         name = next(iter(grid))
         with pytest.raises(ValueError, match=rf"'{name}'.*hf_ddp_ext\.optimize"):
-            trainer.hyperparameter_search(lambda trial: {name: trial.suggest_categorical(name, grid[name])}, n_trials=2)
+            trainer.hyperparameter_search(
+                lambda trial: {name: trial.suggest_categorical(name, grid[name])},
+                compute_objective=lambda metrics: metrics["eval_loss"],
+                n_trials=2,
+            )
 
     ranks.run(body, deadline=300)
 

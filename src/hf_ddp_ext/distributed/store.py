@@ -21,6 +21,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from hf_ddp_ext.distributed.shapes import fits
@@ -212,6 +213,8 @@ def serve(port: int, on_all_interfaces: bool = False) -> dist.TCPStore:
         listener = socket.create_server((network.LOOPBACK, port))
         port = listener.getsockname()[1]  # the system's choice, if it was 0
         options["master_listen_fd"] = listener.detach()
+        # Before torch 2.8, only the older of its two servers can do that. Clients work with either.
+        options["use_libuv"] &= torch.__version__ >= "2.8"
     return dist.TCPStore(network.LOOPBACK, port, None, True, timedelta(seconds=60), **options)
 
 
