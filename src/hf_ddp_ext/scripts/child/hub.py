@@ -38,7 +38,9 @@ def _push_nothing(original: object, *args: object, **kwargs: object) -> object:
 
 
 def _commit_nothing(original: object, *args: object, **kwargs: object) -> object:
-    return sys.modules["huggingface_hub"].CommitInfo(f"{_NOWHERE}/commit/0", "", "", "0")
+    return sys.modules["huggingface_hub"].CommitInfo(
+        commit_url=f"{_NOWHERE}/commit/0", commit_message="", commit_description="", oid="0"
+    )
 
 
 def _create_no_repo(original: object, *args: object, **kwargs: object) -> object:
