@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import optuna
 
@@ -16,6 +16,9 @@ from hf_ddp_ext.ray import worker
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Search
 from hf_ddp_ext.search.study.results import best_runs, findings, why_none_succeeded
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 
 def optimize(
@@ -66,10 +69,19 @@ def optimize(
 @functools.cache
 def _watch_for_trainers() -> None:
     """Make any Trainer a part of the trial that uses it. An objective that has none never imports transformers."""
+    when_imported("transformers.training_args", lambda module: apply_for_good(module.TrainingArguments, _keep_batch))
     if "transformers.trainer" in sys.modules:
         _install()
     else:
         when_imported("transformers.trainer", lambda module: apply_for_good(module.Trainer, _install_first))
+
+
+def _keep_batch(original: Callable[..., None], args: "TrainingArguments", *rest: object) -> None:
+    """Arguments without our mixin derive values from the global batch too, as GRPO's generation batch."""
+    from hf_ddp_ext.tuning import trial_arguments
+
+    with trial_arguments.keeping_global_batch(args):
+        original(args, *rest)
 
 
 def _install_first(original: Callable[..., None], *args: object, **kwargs: object) -> None:

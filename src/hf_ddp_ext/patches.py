@@ -43,6 +43,7 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("optimization._install_first", "Trainer.__init__", "Any trainer in an objective is part of its trial."),
         Patch("state.wait_on_own_device", "PartialState.wait_for_everyone", "It takes the local rank for the device."),
         # These call straight through outside a trial.
+        Patch("optimization._keep_batch", "TrainingArguments.__post_init__", "A group keeps the job's global batch."),
         Patch("logger_runs._start_wandb", "wandb.init", "A trial has one run, however often it pauses."),
         Patch("logger_runs._start_mlflow", "mlflow.start_run", "The same."),
         Patch("logger_runs._start_mlflow", "mlflow.tracking.fluent.start_run", "MLflow calls it by itself."),

@@ -3,6 +3,7 @@
 import datasets
 import optuna
 import pytest
+import torch
 
 import lab
 import toys
@@ -178,6 +179,32 @@ def test_a_search_over_fields_that_the_constructor_reads(ranks, folder, kind, gr
             )
 
     ranks.run(body, deadline=300)
+
+
+@pytest.mark.parametrize("given", [{}, {"steps_per_generation": 2}, {"generation_batch_size": 16}])
+def test_grpo_with_stock_arguments_generates_alike_in_a_parallel_trial(ranks, folder, given):
+    def objective(trial):
+        import trl
+
+        def reward(prompts, number, **columns):
+            seen.extend([trainer.state.global_step, each] for each in number)
+            return [float(each % 2) for each in range(len(number))]
+
+        seen = []
+        settings = {"max_steps": 4, "per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 2}
+        data = datasets.Dataset.from_list([{"prompt": text(n), "number": n} for n in range(16)])
+        trainer = trl.GRPOTrainer(folder, reward, trl.GRPOConfig(**SETTINGS | settings | given), train_dataset=data)
+        trainer.train()
+        everyones = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(everyones, seen)
+        trial.set_user_attr("seen", sorted(each for own in everyones for each in own))
+        return 0.0
+
+    def body(rank):
+        return [optimize(objective, 1, ranks_per_trial=size).trials[0].user_attrs["seen"] for size in (2, 1)]
+
+    together, apart = ranks.agreed(body, deadline=300)
+    assert together == apart and len(apart) == 32
 
 
 def test_the_dpo_example(ranks, folder):
