@@ -81,6 +81,43 @@ def test_a_scheduled_trial_trains_the_same_weights_on_fewer_tokens(ranks, build,
         assert fewer < tokens
 
 
+def test_later_pieces_add_to_dense_gradients_of_each_listed_model(ranks):
+    def gradients(model, labels, only_rows):
+        model.zero_grad()
+        for rows in (3, 5):
+            with Patcher() as patcher:
+                if only_rows:
+                    by_length.add_only_used_rows(model, patcher)
+                    assert any(getattr(each, "sparse", False) for each in model.modules()) == (rows == 5)
+                model(**toys.collate(toys.sentences(rows, labels=labels))).loss.backward()
+        return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
+
+    def body(rank):
+        worst = {}
+        for head, (_, labels) in HEADS.items():
+            for kind in by_length.BLIND_TO_PADDING[head]:
+                model = tiny(head, kind)
+                worst[head, kind] = (
+                    (gradients(model, labels, True) - gradients(model, labels, False)).abs().max().item()
+                )
+        return worst
+
+    assert {name: error for name, error in ranks.agreed(body, 1).items() if not error < 1e-5} == {}
+
+
+def test_a_hook_on_an_embedding_gets_dense_gradients(ranks):
+    def body(rank):
+        table, seen = torch.nn.Embedding(4, 2), []
+        table.weight.register_hook(lambda gradient: seen.append(gradient.is_sparse))
+        for _ in range(2):
+            with Patcher() as patcher:
+                by_length.add_only_used_rows(table, patcher)
+                table(torch.tensor([1])).sum().backward()
+        return seen
+
+    assert ranks.agreed(body, 1) == [False, False]
+
+
 def test_a_replaced_forward_counts_as_the_users_code(ranks):
     def body(rank):
         model = tiny("ForSequenceClassification", "bert")

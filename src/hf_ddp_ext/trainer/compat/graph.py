@@ -28,12 +28,16 @@ def may_reenter(node: Any) -> bool:
     return "checkpoint" in node.name().lower() or (code is not None and "backward" in code.co_names)  # type: ignore[attr-defined]
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def ends_at_activations(roots: Sequence[torch.Tensor]) -> bool:
     """Tell whether a pass only finds the gradients of detached outputs, as the first pass of gradient caching does."""
     found = False
     for node in nodes(roots):
         leaf = getattr(node, "variable", None)
-        if may_reenter(node) or isinstance(leaf, nn.Parameter) or (leaf is not None and leaf._backward_hooks):
+        if may_reenter(node) or isinstance(leaf, nn.Parameter) or (leaf is not None and has_gradient_hooks(leaf)):
             return False
         found |= leaf is not None and leaf.dim() > 0
-    return found and not any(root._backward_hooks for root in roots)
+    return found and not any(map(has_gradient_hooks, roots))

@@ -7,9 +7,12 @@ the models listed here, each of which a test shows to be blind to padding on the
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import nn
 from transformers import Trainer
 
+from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import models
+from hf_ddp_ext.trainer.compat import graph
 from hf_ddp_ext.trainer.data.batches import IGNORED_LABEL, BatchMeter, MicroBatch, has_one_row_each
 from hf_ddp_ext.trainer.strategies import Strategy
 
@@ -84,6 +87,17 @@ def cut(trainer: Trainer, batch: MicroBatch, meter: BatchMeter) -> list[MicroBat
         part = {name: each[rows, : widths[name]] if name in widths else each[rows] for name, each in data.items()}
         pieces.append(meter.measure(part, len(rows)))
     return pieces if len(pieces) > 1 or pieces[0].data["input_ids"].shape != mask.shape else [batch]  # type: ignore[index]
+
+
+def add_only_used_rows(model: nn.Module, patcher: Patcher) -> None:
+    """Spare a later piece from building each embedding's gradient at the size of the whole table.
+
+    Autograd adds a sparse gradient into the dense one that an earlier piece left, so the optimizer sees no change. On
+    a GPU the order of that sum is not fixed, so it is done on the CPU only.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.Embedding) and module.weight.grad is not None and module.weight.is_cpu:
+            patcher.set(module, "sparse", module.sparse or not graph.has_gradient_hooks(module.weight))
 
 
 def sizes_of_pieces(lengths: Sequence[int], cost: int) -> list[int]:

@@ -168,6 +168,8 @@ class _MicroStep:
             patcher.set(trainer.args, "average_tokens_across_devices", False)
             patcher.set(step.session, "stock_step", self._stock_step)
             patcher.apply(torch.autograd, self.backward)
+            if step.cuts_by_length and self._what.has_weight:
+                by_length.add_only_used_rows(trainer.model, patcher)
             trainer.current_gradient_accumulation_steps = passes
             inputs = step.on_device(self._batch)
             patcher.enter_context(self._probe or nullcontext())
