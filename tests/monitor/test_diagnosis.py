@@ -47,3 +47,20 @@ def test_a_patient_wait_ends_the_job_only_for_a_frozen_rank(other, can_end_job):
 @pytest.mark.parametrize(("host", "kind"), [("a", "deadlock"), ("b", "network")])
 def test_the_network_is_blamed_only_between_hosts(host, kind):
     assert diagnosis.stall(status(0, **WAITING), [status(1, host=host, **WAITING)], patient=False).report.kind == kind
+
+
+def test_a_deadlock_is_reported_once_every_rank_has_been_heard_from():
+    def report(waited, third):
+        me, crossed = status(0, quiet=waited, **WAITING), status(1, op="a checkpoint")
+        return diagnosis.certain(me, [crossed, status(2, **third)])
+
+    assert report(1.0, {"ops": 4}) is None
+    assert report(1.0, {"ops": 4, "op": "an earlier wait"}) is None
+    assert "ranks 1-2 waiting in a checkpoint" in report(1.0, {"op": "a checkpoint"}).cause
+    assert "rank 1 waiting in a checkpoint" in report(4.0, {"ops": 4}).cause
+
+
+def test_a_late_rank_with_an_older_heartbeat_is_named_too():
+    others = [status(1, quiet=0.1), status(2, quiet=0.8), status(3, quiet=2.0)]
+    details = diagnosis.stall(status(0, **WAITING), others, patient=False).report.details
+    assert details == ["Ranks 2-3 in start-up"]

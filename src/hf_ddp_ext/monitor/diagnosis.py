@@ -8,6 +8,8 @@ from hf_ddp_ext.monitor.report import MEMORY_ADVICE, Report, sentence
 from hf_ddp_ext.monitor.status import Status
 
 SILENT_AFTER_S = 3.0
+# Ranks send their heartbeats at different moments, so the status of a healthy rank can be this old.
+_STATUS_AGE_S = 1.5
 SOME_COLLECTIVE = "a collective"
 _PROVES_NOTHING = (SOME_COLLECTIVE, "send", "recv", "send_object_list", "recv_object_list")
 _ALL_MUST_CALL = (
@@ -49,6 +51,9 @@ def infer_waits(statuses: Sequence[Status]) -> None:
 
 def certain(me: Status, others: Sequence[Status]) -> Report | None:
     """A report if the wait of `me` can never end."""
+    # Two ranks prove a deadlock, but the report should also say where the rest are.
+    have_all_arrived = all(each.op and each.ops == me.ops for each in others if each.group == me.group)
+    is_settled = have_all_arrived or me.quiet > SILENT_AFTER_S
     for other in others:
         same_group = other.group == me.group
         if (other.left or other.process == "gone") and not (same_group and other.ops >= me.ops and me.op):
@@ -60,7 +65,7 @@ def certain(me: Status, others: Sequence[Status]) -> Report | None:
         inside = other.foreign is not None and not other.foreign.endswith(_PROVES_NOTHING)
         nobody_works = all(each.op or each.foreign for each in others)
         blocked = inside and ahead and nobody_works and min(other.quiet, me.quiet) > SILENT_AFTER_S
-        if _have_crossed(me, other) or (blocked and other.silent < SILENT_AFTER_S):
+        if (is_settled and _have_crossed(me, other)) or (blocked and other.silent < SILENT_AFTER_S):
             return _deadlock([each for each in (me, *others) if each.op or each.foreign])
     return None
 
@@ -128,7 +133,7 @@ def stall(me: Status, others: Sequence[Status], patient: bool) -> Stall | None:
         idle |= {other.rank: other.silent + (0 if other.op else other.quiet) for other in frozen}
         worst = max(late, key=lambda other: idle[other.rank])
         seconds = min(me.quiet, idle[worst.rank])
-        late = [other for other in late if idle[other.rank] >= seconds / 2]
+        late = [other for other in late if idle[other.rank] >= min(seconds / 2, seconds - _STATUS_AGE_S)]
         waiting = name_ranks(
             each.rank for each in (me, *others) if each not in late and (each.op or each.foreign or each is me)
         )
