@@ -284,6 +284,7 @@ def test_the_report_holds_everything_and_users_text_stays_text(tmp_path, study_c
             "trial 2": (0.7, "circle"),
             "trial 4": (0.4, "x"),
         }
+    assert ["trial 4", "trial 0", "trial 2", "trial 1"] in [trace["hovertext"] for (trace,) in scores]  # best on top
     assert not re.search("<(b|img)|%{x}", str(page.figures))
 
 

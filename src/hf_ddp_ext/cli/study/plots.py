@@ -64,9 +64,9 @@ def _texts(distribution: CategoricalDistribution) -> list[str]:
 
 
 def _scored(summary: Summary, objective: int, *states: str) -> list[FrozenTrial]:
-    return [
-        trial for trial in summary.having(*states) if scores_of(trial) and math.isfinite(scores_of(trial)[objective])
-    ]
+    """Return the trials that have a finite score. The best comes last, so that it is drawn on top."""
+    trials = [trial for trial in reversed(summary.ranked()) if summary.states[trial.number] in states]
+    return [trial for trial in trials if scores_of(trial) and math.isfinite(scores_of(trial)[objective])]
 
 
 def _colour(summary: Summary, trial: FrozenTrial) -> str:
