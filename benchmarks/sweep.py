@@ -45,6 +45,7 @@ def train() -> None:
     trainer.train()
     trainer.save_metrics("eval", trainer.evaluate())
     trainer.save_model()
+    trainer.accelerator.wait_for_everyone()  # under torchrun, gloo can abort a rank that exits right after a gather
 
 
 def main() -> None:
