@@ -126,7 +126,7 @@ def store(ranks: Ranks) -> None:
             requests, size = (tally[name] / count / 10 for name in ("requests", "bytes"))
             lines.append(f"{count} ranks, {label}: {requests:.1f} requests and {size:.0f} bytes a second for each")
             for position, _, _ in clients[1:]:
-                position.wait = Wait("a step", range(count), False, "all.0", 1, (0, 0))
+                position.wait = Wait("a step", range(count), False, "all.0", 1, (0, 0), "a gather")
         for _, watcher, box in clients:
             watcher.stop()
             box.remove()

@@ -93,6 +93,8 @@ class Coordinator:
         self._given: dict[int, Order] = {}
         self._removed: dict[int, set[Folder | PausedState]] = {}
         self._freed: dict[int, set[Folder]] = {}
+        self._final_records: dict[int, TrialRecord] = {}
+        """The records of finished trials, which cannot change. Each new trial would otherwise parse them all."""
         self._lock = threading.RLock()
         self.recovery = TrialRecovery(study, adopts=options.scheduler is not None)
         self.recovery.open(job.progress)
@@ -429,10 +431,11 @@ class Coordinator:
         needed: set[str] = set()
         finished: dict[Folder, None] = {}
         for trial in self.study.get_trials(deepcopy=False):
-            record = TrialRecord.of(trial)
-            names = record.folders
-            if trial.number in winners or not trial.state.is_finished():
-                needed.update(names)
+            record = self._final_records.get(trial.number) or TrialRecord.of(trial)
+            if is_finished := trial.state.is_finished():
+                self._final_records[trial.number] = record
+            if trial.number in winners or not is_finished:
+                needed.update(record.folders)
             elif is_wanted(record):
                 finished |= dict.fromkeys(folders.of_record(record))
         return [folder for folder in finished if folder.name not in needed]
