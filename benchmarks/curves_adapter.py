@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from hf_ddp_ext.search.halving import promotion
-from hf_ddp_ext.search.halving.placement import Training, place_rungs
+from hf_ddp_ext.search.halving.rung_steps import Training, place_rungs
 
 
 class Run(Protocol):

@@ -20,7 +20,7 @@ import optuna
 from optuna import pruners
 
 from hf_ddp_ext.search.halving import promotion
-from hf_ddp_ext.search.halving.placement import Training, place_rungs
+from hf_ddp_ext.search.halving.rung_steps import Training, place_rungs
 
 SEEDS, TRIALS = 200, 24
 Losses = dict[int, float]

@@ -47,7 +47,7 @@ class Run(NamedTuple):
 def leave_out(part: str) -> None:
     from hf_ddp_ext.search.halving import promotion
     from hf_ddp_ext.trainer.training import by_length
-    from hf_ddp_ext.tuning import rungs
+    from hf_ddp_ext.trials import rungs
 
     owner, name, stand_in = {
         "cutting": (by_length, "cut", lambda trainer, batch, meter: [batch]),

@@ -20,7 +20,7 @@ import shared
 import torch
 import tune_task
 
-from hf_ddp_ext.scripts.sweep.record import Record
+from hf_ddp_ext.runner.sweep.record import SweepRecord
 from hf_ddp_ext.search.study.describe import step_of
 from hf_ddp_ext.search.study.results import verdict_of
 from hf_ddp_ext.search.study.storage import load_study
@@ -41,7 +41,7 @@ def report(label: str, words: list[str], rate: float, name: str, data: str, fold
     steps = sum(step_of(trial) or 0 for trial in trials)
     seconds = (max(trial.datetime_complete for trial in trials) - trials[0].datetime_start).total_seconds()
     verdict = verdict_of(study)
-    runs = sum(map(len, Record.of(study).checks.values()))
+    runs = sum(map(len, SweepRecord.of(study).checks.values()))
     ending = f", and {runs * tune_task.STEPS} steps for the verdict {verdict['outcome']!r}" if verdict else ""
     losses = []
     for seed in SEEDS:

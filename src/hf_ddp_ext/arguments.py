@@ -27,7 +27,7 @@ from hf_ddp_ext.trainer.calls import job_for
 from hf_ddp_ext.trainer.compat import contract
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.fields import DDPFields
-from hf_ddp_ext.tuning import trial_arguments
+from hf_ddp_ext.trials import trial_arguments
 
 _A_YEAR_S = 365 * 24 * 3600
 

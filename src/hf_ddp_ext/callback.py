@@ -18,8 +18,8 @@ from hf_ddp_ext.ray import worker
 from hf_ddp_ext.search.worker import active_trial
 from hf_ddp_ext.trainer import calls
 from hf_ddp_ext.trainer.compat import contract
-from hf_ddp_ext.tuning import hub_push, search, trial_callback
-from hf_ddp_ext.tuning.pruning import MetricPruner
+from hf_ddp_ext.trials import hub_push, hyperparameter_search, trial_callback
+from hf_ddp_ext.trials.pruning import MetricPruner
 
 
 class DDPCallback(TrainerCallback):
@@ -90,13 +90,13 @@ def _refuse_unrelated_copies(args: TrainingArguments) -> None:
 
 def _train(trainer: Trainer, stock: Callable[..., TrainOutput], *args: Any, **kwargs: Any) -> TrainOutput:
     _refuse_unrelated_copies(trainer.args)
-    run = functools.partial(search.train, trainer, stock)
+    run = functools.partial(hyperparameter_search.train, trainer, stock)
     return worker.train(trainer, run, *args, **kwargs) if worker.in_worker() else run(*args, **kwargs)
 
 
 def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
     _refuse_unrelated_copies(trainer.args)
-    options = search.by_name(args, kwargs)
+    options = hyperparameter_search.by_name(args, kwargs)
     if (backend := options.pop("backend")) not in (None, "optuna"):
         if trainer.args.world_size > 1:
             raise ValueError(
@@ -113,7 +113,7 @@ def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwa
             if isinstance(callback, DDPCallback):
                 callback.study = study
 
-    best: BestRun | list[BestRun] = search.hyperparameter_search(trainer, options, keep)
+    best: BestRun | list[BestRun] = hyperparameter_search.hyperparameter_search(trainer, options, keep)
     if worker.in_worker():
         worker.report_best([each._asdict() for each in best] if isinstance(best, list) else best._asdict())
     return best
@@ -122,10 +122,15 @@ def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwa
 @functools.cache
 def install() -> None:
     contract.check()
-    functions = (_search, _train, calls.training_step, calls.evaluate, calls.predict, calls.evaluation_loop)
-    for function in (*functions, calls.save_model):
-        apply_for_good(Trainer, _for_our_trainers(function))
-    apply_for_good(Trainer, hub_push.push)
+    apply_for_good(Trainer, "hyperparameter_search", _for_our_trainers(_search))
+    apply_for_good(Trainer, "train", _for_our_trainers(_train))
+    apply_for_good(Trainer, "training_step", _for_our_trainers(calls.training_step))
+    apply_for_good(Trainer, "evaluate", _for_our_trainers(calls.evaluate))
+    apply_for_good(Trainer, "predict", _for_our_trainers(calls.predict))
+    apply_for_good(Trainer, "evaluation_loop", _for_our_trainers(calls.evaluation_loop))
+    apply_for_good(Trainer, "save_model", _for_our_trainers(calls.save_model))
+    apply_for_good(Trainer, "push_to_hub", hub_push.push)
+    apply_for_good(Trainer, "_push_from_checkpoint", hub_push.push)
 
 
 def _for_our_trainers(function: Callable[..., object]) -> Callable[..., object]:

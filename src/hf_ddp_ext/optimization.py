@@ -69,16 +69,19 @@ def optimize(
 @functools.cache
 def _watch_for_trainers() -> None:
     """Make any Trainer a part of the trial that uses it. An objective that has none never imports transformers."""
-    when_imported("transformers.training_args", lambda module: apply_for_good(module.TrainingArguments, _keep_batch))
+    when_imported(
+        "transformers.training_args",
+        lambda module: apply_for_good(module.TrainingArguments, "__post_init__", _keep_batch),
+    )
     if "transformers.trainer" in sys.modules:
         _install()
     else:
-        when_imported("transformers.trainer", lambda module: apply_for_good(module.Trainer, _install_first))
+        when_imported("transformers.trainer", lambda module: apply_for_good(module.Trainer, "__init__", _install_first))
 
 
 def _keep_batch(original: Callable[..., None], args: "TrainingArguments", *rest: object) -> None:
     """Arguments without our mixin derive values from the global batch too, as GRPO's generation batch."""
-    from hf_ddp_ext.tuning import trial_arguments
+    from hf_ddp_ext.trials import trial_arguments
 
     with trial_arguments.keeping_global_batch(args):
         original(args, *rest)

@@ -16,14 +16,10 @@ _MISSING = object()
 Function = Callable[..., Any]
 
 
-def _targets() -> dict[str, list[list[str]]]:
-    found: dict[str, list[list[str]]] = {}
-    for patch in chain.from_iterable(PATCHES.values()):
-        found.setdefault(patch.function, []).append(patch.target.split(".")[1:])
-    return found
-
-
-_TARGETS = _targets()
+_LISTED = {
+    (patch.function.partition(".")[2], patch.target.partition(".")[2])
+    for patch in chain.from_iterable(PATCHES.values())
+}
 
 
 class Patcher(ExitStack):
@@ -40,24 +36,26 @@ class Patcher(ExitStack):
         else:
             self.callback(vars(owner).pop, name, None)
 
-    def apply(self, owner: object, *functions: Function) -> None:
-        """Put each function where its rows in `patches.py` say. It may be a bound method, or a `partial`."""
-        for function in functions:
-            for holder, name in _places(owner, function):
-                self.set(holder, name, _replacement(holder, name, function))
+    def apply(self, owner: object, target: str, function: Function) -> None:
+        """Put `function` in place of the one at `target`, a dotted path from `owner`. It gets the original first."""
+        holder, name = _place(owner, target, function)
+        self.set(holder, name, _replacement(holder, name, function))
 
 
-def apply_for_good(owner: object, *functions: Function) -> None:
-    for function in functions:
-        for holder, name in _places(owner, function):
-            setattr(holder, name, _replacement(holder, name, function))
+def apply_for_good(owner: object, target: str, function: Function) -> None:
+    """Do what `Patcher.apply` does, until the process ends."""
+    holder, name = _place(owner, target, function)
+    setattr(holder, name, _replacement(holder, name, function))
 
 
-def _places(owner: object, function: Function) -> list[tuple[object, str]]:
+def _place(owner: object, target: str, function: Function) -> tuple[object, str]:
+    """Return the object that holds the target, and the target's name there."""
     while isinstance(function, functools.partial):
         function = function.func
-    name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
-    return [(functools.reduce(getattr, path, owner), last) for *path, last in _TARGETS[name]]
+    if (function.__qualname__, target) not in _LISTED:
+        raise KeyError(f"patches.py has no row that puts {function.__qualname__} in place of {target}.")
+    *path, name = target.split(".")
+    return functools.reduce(getattr, path, owner), name
 
 
 def _replacement(holder: object, name: str, function: Function) -> Function:

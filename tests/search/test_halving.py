@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from hf_ddp_ext.search.halving.placement import Training, place_rungs
 from hf_ddp_ext.search.halving.promotion import RUNGS, Curve, Task, tasks, wave_size
+from hf_ddp_ext.search.halving.rung_steps import Training, place_rungs
 from hf_ddp_ext.search.halving.time_plan import TimePlan
 from hf_ddp_ext.search.halving.wave import Entry
 

@@ -11,8 +11,8 @@ from hf_ddp_ext.cli import launch
 from hf_ddp_ext.environments import mpi, slurm, torchrun
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import nearest
-from hf_ddp_ext.scripts.run.compat import flags_of
-from hf_ddp_ext.scripts.run.flags import Value, from_text
+from hf_ddp_ext.runner.script.compat import flags_of
+from hf_ddp_ext.runner.script.flags import Value, from_text
 
 
 @dataclass

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from hf_ddp_ext.cli.ranks import CommandLine
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.scripts.run import hooks
-from hf_ddp_ext.scripts.run.routes import Routes
-from hf_ddp_ext.scripts.run.script import Script
+from hf_ddp_ext.runner.script import hooks
+from hf_ddp_ext.runner.script.program import Script
+from hf_ddp_ext.runner.script.routes import Routes
 
 _HELP = """\
 usage: hf-ddp run [FLAGS] SCRIPT [ARGS ...]

@@ -11,11 +11,11 @@ from hf_ddp_ext.cli.ranks import CommandLine
 from hf_ddp_ext.environments import detect
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.scripts.run.script import Script
+from hf_ddp_ext.runner.script.program import Script
 
 if TYPE_CHECKING:
-    from hf_ddp_ext.scripts.sweep.search import Sweep
-    from hf_ddp_ext.scripts.sweep_file.file import SweepFile
+    from hf_ddp_ext.runner.sweep.search import Sweep
+    from hf_ddp_ext.runner.sweep_file.file import SweepFile
 
 COMMON_HELP = """\
   --set NAME=VALUE         give every trial this value, as `hf-ddp run` does
@@ -77,7 +77,7 @@ def main(words: list[str]) -> int:
 
 
 def _sweep() -> "type[Sweep]":
-    from hf_ddp_ext.scripts.sweep.search import Sweep
+    from hf_ddp_ext.runner.sweep.search import Sweep
 
     return Sweep
 
@@ -91,8 +91,8 @@ def start(
     more: tuple[str, ...] = (),
 ) -> int:
     """Start the agents, or be one. `names` are the fields of `Flags`, and `more` other flags that the agents need."""
-    from hf_ddp_ext.scripts.sweep_file.file import is_constant
-    from hf_ddp_ext.scripts.sweep_file.parameters import constant
+    from hf_ddp_ext.runner.sweep_file.file import is_constant
+    from hf_ddp_ext.runner.sweep_file.parameters import constant
 
     for name, value in line.values().items():
         if name in file.searched:
@@ -104,7 +104,7 @@ def start(
     if line.starts_ranks:
         return line.start_ranks(line.own_words([*names, *_PASSED_ON, *more]))
     line.become_rank()
-    from hf_ddp_ext.scripts.sweep.opening import Flags
+    from hf_ddp_ext.runner.sweep.opening import Flags
 
     flags = Flags(**{name: getattr(line.flags, name) for name in names}, keep_checkpoints=line.flags.keep_checkpoints)
     return kind()(script, file, flags, earlier).run()
@@ -113,7 +113,7 @@ def start(
 def _earlier_settings(place: str) -> list[Mapping[str, object]]:
     from hf_ddp_ext.cli.study import opening
     from hf_ddp_ext.cli.study.errors import UsageError
-    from hf_ddp_ext.scripts.sweep.opening import best_settings_of
+    from hf_ddp_ext.runner.sweep.opening import best_settings_of
 
     location, _, name = place.rpartition("#") if "#" in place and not os.path.exists(place) else (place, "", "")
     try:
@@ -162,7 +162,7 @@ def _read(line: CommandLine) -> "tuple[Script | None, SweepFile]":
 
     The script is None for a dry run of a file whose program is absent.
     """
-    from hf_ddp_ext.scripts.sweep_file.file import read
+    from hf_ddp_ext.runner.sweep_file.file import read
 
     if not line.rest:
         raise SetupError("Name a sweep file after the flags: hf-ddp sweep [FLAGS] SWEEP.yaml [SCRIPT] [ARGS ...]")
@@ -190,9 +190,9 @@ def _read(line: CommandLine) -> "tuple[Script | None, SweepFile]":
 
 
 def _check_file_alone(file: "SweepFile", seed: int | None) -> int:
-    from hf_ddp_ext.scripts.sweep.search import show
-    from hf_ddp_ext.scripts.sweep.setting import Setting
-    from hf_ddp_ext.scripts.sweep_file import sampling
+    from hf_ddp_ext.runner.sweep.search import show
+    from hf_ddp_ext.runner.sweep.setting import Setting
+    from hf_ddp_ext.runner.sweep_file import sampling
 
     setting = Setting(file.command.script or Script("SCRIPT"), file, 1)
     show(f"The file is in order. Its program, {setting.script.name}, is not here, so only the file has been checked.")

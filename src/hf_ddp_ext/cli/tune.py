@@ -7,10 +7,10 @@ from hf_ddp_ext.cli import sweep
 from hf_ddp_ext.cli.ranks import CommandLine
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.scripts.run.script import Script
+from hf_ddp_ext.runner.script.program import Script
 
 if TYPE_CHECKING:
-    from hf_ddp_ext.scripts.sweep.search import Sweep
+    from hf_ddp_ext.runner.sweep.search import Sweep
 
 _SMALLEST_BUDGET = 6  # the script's own values, one other rate, and two seeds for each
 _HELP = f"""\
@@ -33,9 +33,9 @@ def main(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
         print(_HELP, end="")
         return 0 if words else 2
-    from hf_ddp_ext.scripts.sweep_file.command import Command
-    from hf_ddp_ext.scripts.sweep_file.file import SweepFile
-    from hf_ddp_ext.scripts.sweep_file.metric import Metric
+    from hf_ddp_ext.runner.sweep_file.command import Command
+    from hf_ddp_ext.runner.sweep_file.file import SweepFile
+    from hf_ddp_ext.runner.sweep_file.metric import Metric
 
     try:
         line = CommandLine.parse("tune", words, _add_flags)
@@ -52,7 +52,7 @@ def main(words: list[str]) -> int:
 
 
 def _tune() -> "type[Sweep]":
-    from hf_ddp_ext.scripts.tune.search import Tune
+    from hf_ddp_ext.runner.tune.search import Tune
 
     return Tune
 

@@ -182,7 +182,8 @@ def destroy_all_groups(aborted: bool) -> None:
 def keeping_default_group() -> Iterator[None]:
     """Make other code's calls to start and to destroy the default group do nothing while there is one."""
     with Patcher() as patcher:
-        patcher.apply(dist, _init_unless_started, _destroy_unless_default)
+        patcher.apply(dist, "init_process_group", _init_unless_started)
+        patcher.apply(dist, "destroy_process_group", _destroy_unless_default)
         yield
 
 

@@ -130,7 +130,7 @@ def train(
     has_reporter = any(type(each).__name__ == "RayTrainReportCallback" for each in trainer.callback_handler.callbacks)
     with Patcher() as patcher:
         if not has_reporter:
-            patcher.apply(trainer, partial(_report_after_save, trainer, call))
+            patcher.apply(trainer, "callback_handler.call_event", partial(_report_after_save, trainer, call))
         return run(_checkpoint_of(call, patcher) or resume_from_checkpoint, trial, *args, **kw)
 
 

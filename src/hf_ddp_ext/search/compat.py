@@ -308,7 +308,8 @@ def values_of_plain_trial(frame: FrameType | None) -> dict[str, object]:
 
 def redirect_stop(study: optuna.Study, stop: Callable[[], None], patcher: Patcher) -> None:
     """The study can still be pickled meanwhile, as Optuna callbacks often do."""
-    patcher.apply(study, partial(_stop_search, stop), _state_without_patches)
+    patcher.apply(study, "stop", partial(_stop_search, stop))
+    patcher.apply(study, "__getstate__", _state_without_patches)
 
 
 def _stop_search(stop: Callable[[], None], original: object) -> None:

@@ -38,7 +38,7 @@ class Goal:
     """False for a metric that is only reported to the pruner."""
 
 
-Metric = tuple[Goal, float]
+Measurement = tuple[Goal, float]
 
 
 def by_name(name: str) -> bool | None:
@@ -78,7 +78,7 @@ def of_sum(parts: Sequence[Goal]) -> Goal:
     return Goal(name, kinds.pop() if len(kinds) == 1 else None)
 
 
-def of_value(score: object, evaluations: Sequence[Sequence[Metric]]) -> Goal:
+def of_value(score: object, evaluations: Sequence[Sequence[Measurement]]) -> Goal:
     """Recognise what an objective has returned among the metrics that it could see, one list for each trainer."""
     same = [goal for metrics in evaluations for goal, value in metrics if value is score]
     if same:  # the very object that the trainer gave out, which no coincidence can produce
@@ -101,7 +101,7 @@ def _one_of(candidates: Sequence[Goal]) -> Goal:
     return (known or candidates)[0]
 
 
-def _usual_scores(evaluations: Sequence[Sequence[Metric]]) -> Iterator[Metric]:
+def _usual_scores(evaluations: Sequence[Sequence[Measurement]]) -> Iterator[Measurement]:
     """Yield what people commonly make of metrics: a rounded one, a negated one, and means of several."""
     for goal, value in [*(metric for metrics in evaluations for metric in metrics), *_combined(evaluations)]:
         if not math.isfinite(value):
@@ -113,7 +113,7 @@ def _usual_scores(evaluations: Sequence[Sequence[Metric]]) -> Iterator[Metric]:
                 yield Goal(prefix + goal.name, not goal.higher_is_better), turned
 
 
-def _combined(evaluations: Sequence[Sequence[Metric]]) -> Iterator[Metric]:
+def _combined(evaluations: Sequence[Sequence[Measurement]]) -> Iterator[Measurement]:
     by_goal: dict[Goal, list[float]] = {}
     for metrics in evaluations:
         for goal, value in metrics:
@@ -125,7 +125,7 @@ def _combined(evaluations: Sequence[Sequence[Metric]]) -> Iterator[Metric]:
         yield from _sum_and_mean(goal, values)
 
 
-def _sum_and_mean(goal: Goal, values: Iterable[float]) -> Iterator[Metric]:
+def _sum_and_mean(goal: Goal, values: Iterable[float]) -> Iterator[Measurement]:
     finite = [value for value in values if math.isfinite(value)]
     if len(finite) > 1:
         yield goal, sum(finite)

@@ -18,9 +18,9 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat, rpc
+from hf_ddp_ext.search.context import SearchContext
 from hf_ddp_ext.search.coordinator import progress
 from hf_ddp_ext.search.coordinator.dispatch import Coordinator
-from hf_ddp_ext.search.known import Known
 from hf_ddp_ext.search.messages import NextTrial, Order, Outcome, Wait
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.study import folders, journal_file, recovery, storage
@@ -72,7 +72,7 @@ class Search:
         self._active: ActiveTrial | None = None
         self._error: BaseException | None = None
 
-    def run(self, objective: Callable[[ActiveTrial], object], known: Known | None = None) -> optuna.Study:
+    def run(self, objective: Callable[[ActiveTrial], object], context: SearchContext | None = None) -> optuna.Study:
         """Collective. Every rank returns the study: rank 0 the real one, and the others a copy in memory.
 
         Call `raise_if_unfinished` afterwards.
@@ -90,7 +90,7 @@ class Search:
         groups = cut([host for host, _ in hosts], options.ranks_per_trial or job.size)
         index = next(index for index, members in enumerate(groups) if job.rank in members)
         with Patcher() as patcher:
-            client = self._open(patcher, groups, known or Known())
+            client = self._open(patcher, groups, context or SearchContext())
             job.group.barrier("the opening of the study")
             self._lasting_name = job.group.broadcast_object("the study's name", self._name_if_lasting())
             if len(groups) > 1 or self._group_must_be_ours():
@@ -110,7 +110,7 @@ class Search:
         is_users = "nccl" in group.backend and group.size > 1 and nccl_ends_process_on_abort()
         return group.any("the start of the search", [may_abort and is_users])[0]
 
-    def _open(self, patcher: Patcher, groups: list[list[int]], known: Known) -> rpc.Client:
+    def _open(self, patcher: Patcher, groups: list[list[int]], context: SearchContext) -> rpc.Client:
         options = self._options
         job = self._job
         job.position.mark("opening the study")
@@ -121,13 +121,13 @@ class Search:
             study = options.study or storage.open_study(options, job.progress)
             compat.prepare(study)
             self._coordinator = coordinator = Coordinator(
-                study, options, known, job, groups, self._keys, self._as_lines
+                study, options, context, job, groups, self._keys, self._as_lines
             )
             patcher.callback(coordinator.close)
             compat.redirect_stop(study, coordinator.stop, patcher)
             coordinator.check_study()
-            coordinator.recovery.compare_setup(known.settings)
-            storage.queue_first(study, known.first)
+            coordinator.recovery.compare_setup(context.settings)
+            storage.queue_first(study, context.first)
             if job.size == 1:
                 return rpc.Client(self._keys, job, coordinator.handle)
             patcher.callback(rpc.Server(self._keys, coordinator.handle).close)

@@ -90,9 +90,11 @@ def predict(trainer: Trainer, stock: Callable[..., T], *args: object, **kwargs: 
 def _sharing_metrics(trainer: Trainer, name: str) -> Iterator[None]:
     with call(trainer, name) as job, Patcher() as patcher:
         if strategies.choose(trainer, job.group).manages_batches:
-            patcher.apply(trainer, loaders.prepare)
+            patcher.apply(trainer, "accelerator.prepare_data_loader", loaders.prepare)
         shared = SharedMetrics(trainer, job.group)
-        patcher.apply(trainer, shared.evaluation_loop, shared.publish)
+        patcher.apply(trainer, "evaluation_loop", shared.evaluation_loop)
+        patcher.apply(trainer, "log", shared.publish)
+        patcher.apply(trainer, "callback_handler.on_predict", shared.publish)
         yield
 
 

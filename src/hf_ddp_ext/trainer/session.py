@@ -39,7 +39,7 @@ class StepHooks(Protocol):
 
 
 class TrialHooks(Protocol):
-    """What a trainer needs of the trial that it runs in. `tuning.trial_callback.TrialCallback` describes each."""
+    """What a trainer needs of the trial that it runs in. `trials.trial_callback.TrialCallback` describes each."""
 
     @property
     def cleanup(self) -> ExitStack: ...

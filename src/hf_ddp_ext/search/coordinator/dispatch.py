@@ -18,6 +18,7 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import Report, is_disk_full
 from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.context import SearchContext
 from hf_ddp_ext.search.coordinator.changes import Changes, Inputs
 from hf_ddp_ext.search.coordinator.direction import Direction
 from hf_ddp_ext.search.coordinator.progress import Progress
@@ -25,7 +26,6 @@ from hf_ddp_ext.search.coordinator.served_trial import ObjectiveTraits, ServedTr
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.halving.scheduler import Scheduler
 from hf_ddp_ext.search.halving.wave import Entry
-from hf_ddp_ext.search.known import Known
 from hf_ddp_ext.search.messages import (
     Finding,
     NextTrial,
@@ -68,7 +68,7 @@ class Coordinator:
         self,
         study: optuna.Study,
         options: Options,
-        known: Known,
+        context: SearchContext,
         job: Job,
         groups: list[list[int]],
         keys: Store,
@@ -76,7 +76,7 @@ class Coordinator:
     ) -> None:
         self.study = study
         self._options = options
-        self._known = known
+        self._context = context
         self._job = job
         self._groups = groups
         self._keys = keys
@@ -100,7 +100,7 @@ class Coordinator:
         self.recovery.open(job.progress)
         total = min((each for each in (self.room(), compat.left_in_grid(study)) if each is not None), default=None)
         self._progress = Progress(
-            total + len(self.recovery.adopted) if total else known.total, options.timeout, as_lines, known.has_table
+            total + len(self.recovery.adopted) if total else context.total, options.timeout, as_lines, context.has_table
         )
         self.recovery.on_renewal = self._end_trials_on_request
         self.recovery.outlook = self._progress.outlook
@@ -109,10 +109,10 @@ class Coordinator:
 
     def check_study(self) -> None:
         """Refuse, before any trial, a stored study that has the wrong direction or was begun with other inputs."""
-        self._direction = Direction(self.study, self._options, self._known.recognize, self._known.is_silent)
+        self._direction = Direction(self.study, self._options, self._context.recognize, self._context.is_silent)
         self._inputs = Changes(self.study, self._options.allow_changes)
-        if self._known.inputs:
-            self._inputs.hear(self._known.inputs)
+        if self._context.inputs:
+            self._inputs.hear(self._context.inputs)
 
     def stop(self) -> None:
         """Stand in for `study.stop`, which works only inside `study.optimize`. Grids end by calling it too."""
@@ -141,8 +141,8 @@ class Coordinator:
                 self._hear(request)
                 return None
             if not isinstance(request, TrialCall):
-                assert self._known.serve is not None
-                return self._known.serve(self.study, request)
+                assert self._context.serve is not None
+                return self._context.serve(self.study, request)
             for running in self._running.values():
                 if running.served.trial.number == request.number:
                     self._progress.hear(request, running.served.trial)
@@ -193,7 +193,7 @@ class Coordinator:
     def _next_whole_trial(self, request: NextTrial) -> Order | Wait | None:
         if not self.may_draw():
             return None
-        plan = self._known.plan
+        plan = self._context.plan
         if plan and not self.study.get_trials(deepcopy=False, states=[TrialState.WAITING]) and not plan(self.study):
             return Wait(self._changes) if self._running else None  # the running trials' scores may call for more
         return self._start(self.serve(), request, [request.group])
@@ -291,7 +291,7 @@ class Coordinator:
             running.timer.cancel()
         if outcome.progress:
             served.note(progress=list(outcome.progress))
-        if self._known.plan:
+        if self._context.plan:
             self._wake()
         if self.scheduler and outcome.end == "paused":
             self._progress.pause(self.study, number)
@@ -345,7 +345,7 @@ class Coordinator:
         self._stopped = was_stopped
         if TrialRecord.of(ended).replaced:
             self.recovery.queue_again(ended)
-        elif not self._known.is_silent:
+        elif not self._context.is_silent:
             self._progress.advance(self.study, ended)
         return ended
 

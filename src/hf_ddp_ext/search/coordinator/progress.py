@@ -58,10 +58,10 @@ class Progress:
         layout = "{percentage:3.0f}%|{bar}| {desc}" if total else "{desc}"
         self._bar = None if as_lines else tqdm(total=total, bar_format=layout, desc=self._status, dynamic_ncols=True)
         if self._bar is not None:
-            self._patcher.apply(warnings, self._show_warning)
+            self._patcher.apply(warnings, "showwarning", self._show_warning)
             for handler in {each for name in _LOGGERS_WITH_HANDLERS for each in logging.getLogger(name).handlers}:
                 if not isinstance(handler, logging.FileHandler | logging.NullHandler):
-                    self._patcher.apply(handler, self._above_the_bar)
+                    self._patcher.apply(handler, "emit", self._above_the_bar)
 
     def outlook(self) -> dict[str, float | None]:
         """Return how far this job is, for its lease. `hf-ddp study status` reads it from there."""

@@ -14,7 +14,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext.search.coordinator.served_trial import ServedTrial
-from hf_ddp_ext.search.halving import placement
+from hf_ddp_ext.search.halving import rung_steps
 from hf_ddp_ext.search.halving.promotion import Curve
 from hf_ddp_ext.search.study.records import TrialRecord
 
@@ -64,7 +64,7 @@ class Wave:
         """With the name of a wave that another job began, take in those of its trials that have ended."""
         self.name = name or uuid.uuid4().hex[:12]
         self._size = size
-        self.rules = placement.VERSION
+        self.rules = rung_steps.VERSION
         self._sign = sign_of(study)
         self._places = {place: Entry() for place in range(size)}
         self._queued_again: set[int] = set()

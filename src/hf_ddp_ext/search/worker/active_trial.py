@@ -12,7 +12,7 @@ import optuna
 from hf_ddp_ext.errors import Preempted
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.job import Agreed, Job
-from hf_ddp_ext.search.goals import Goal, Metric
+from hf_ddp_ext.search.goals import Goal, Measurement
 from hf_ddp_ext.search.messages import Order
 from hf_ddp_ext.search.study import folders
 from hf_ddp_ext.search.worker import logger_runs
@@ -53,9 +53,9 @@ class ActiveTrial:
         self.stands_in_for = stands_in_for
         """How many ranks of the whole job each of the trial's ranks stands in for."""
         self.trainers: object = None
-        """What `tuning/` keeps about the trainers of this trial."""
+        """What `trials/` keeps about the trainers of this trial."""
         self.metrics: Mapping[str, object] | None = None
-        self.evaluations: Callable[[], Sequence[Sequence[Metric]]] = list
+        self.evaluations: Callable[[], Sequence[Sequence[Measurement]]] = list
         """Returns the metrics that the objective could see, among which its result is looked for."""
         self._knows_score = self._knows_watched = False
         self.best_checkpoint: tuple[str, str, int] | None = None

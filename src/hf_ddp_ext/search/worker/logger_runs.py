@@ -74,9 +74,11 @@ def watch_libraries(find: FindRuns) -> None:
     """`find` returns the runs of the trial in progress. Outside a trial the patches call straight through."""
 
     def patch_mlflow(module: ModuleType) -> None:
-        apply_for_good(module, functools.partial(_start_mlflow, find), functools.partial(_log_mlflow_params, find))
+        apply_for_good(module, "start_run", functools.partial(_start_mlflow, find))
+        apply_for_good(module, "tracking.fluent.start_run", functools.partial(_start_mlflow, find))
+        apply_for_good(module, "log_params", functools.partial(_log_mlflow_params, find))
 
-    when_imported("wandb", lambda module: apply_for_good(module, functools.partial(_start_wandb, find)))
+    when_imported("wandb", lambda module: apply_for_good(module, "init", functools.partial(_start_wandb, find)))
     when_imported("mlflow", patch_mlflow)
 
 

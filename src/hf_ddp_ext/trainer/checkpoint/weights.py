@@ -108,7 +108,7 @@ def load(trainer: Trainer, checkpoint: str, stock_load: Callable[[], None]) -> N
     is_users = models.overrides(trainer, "_load_from_checkpoint", "_load_best_model")
     if is_users or not (_has_inner_adapters(model) and beside.is_file()):  # stock would fail to find its weights
         with Patcher() as patcher:
-            patcher.apply(model, loader.load)
+            patcher.apply(model, "load_state_dict", loader.load)
             stock_load()
     if loader.left_over:
         model.load_state_dict(weight_names.as_in_model(model, loader.left_over), strict=False)

@@ -46,9 +46,13 @@ class CheckpointWriter:
                 self._claim()
             if self._trainer.args.should_save and not self._strategy.is_sharded:
                 weights.save_beside_adapters(self._trainer.model, self._staging)
-            patcher.apply(self._trainer, self.write_and_wait, self.write, self.commit)
+            patcher.apply(self._trainer, "save_model", self.write_and_wait)
+            patcher.apply(self._trainer, "_save_rng_state", self.write_and_wait)
+            patcher.apply(self._trainer, "_save_optimizer_and_scheduler", self.write)
+            patcher.apply(self._trainer, "_save_scaler", self.write)
+            patcher.apply(self._trainer, "state.save_to_json", self.commit)
             if not self._strategy.is_sharded:
-                patcher.apply(self._trainer, self.write_weights)
+                patcher.apply(self._trainer, "_save", self.write_weights)
             write()
         self._note_best()
         self._group.barrier("the end of a checkpoint")

@@ -70,7 +70,8 @@ class Reducer:
     def intercept_hooks(self, take: Callable[[object, CommHook], None], patcher: Patcher) -> None:
         """Send hooks that are registered from now on to `take`, since a reducer accepts only one."""
         self._take_hook = take
-        patcher.apply(self.wrapper, self._register_hook, self._register_builtin)
+        patcher.apply(self.wrapper, "register_comm_hook", self._register_hook)
+        patcher.apply(self.wrapper, "_register_builtin_comm_hook", self._register_builtin)
         for name in ("register_comm_hook", "_register_builtin_comm_hook"):
             setattr(self.wrapper, name, _Uncopied(getattr(self.wrapper, name)))
 

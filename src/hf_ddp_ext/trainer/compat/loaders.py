@@ -192,7 +192,8 @@ def stop_workers(iterator: Any) -> None:
     deadline = time.monotonic() + WORKERS_PATIENCE_S
     with Patcher() as patcher:
         for worker in workers:
-            patcher.apply(worker, partial(_join_by, deadline), partial(_kill, worker))
+            patcher.apply(worker, "join", partial(_join_by, deadline))
+            patcher.apply(worker, "terminate", partial(_kill, worker))
         iterator._shutdown_workers()
     for worker in workers:
         worker.join(WORKERS_PATIENCE_S)

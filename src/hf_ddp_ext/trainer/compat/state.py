@@ -37,7 +37,7 @@ class TrainingPlan(NamedTuple):
 @functools.cache
 def use_own_device_in_barriers() -> None:
     """accelerate's barrier takes the local rank for the device, which is wrong where ranks share or hide cards."""
-    apply_for_good(PartialState, wait_on_own_device)
+    apply_for_good(PartialState, "wait_for_everyone", wait_on_own_device)
 
 
 def wait_on_own_device(original: Callable[[PartialState], None], state: PartialState) -> None:
@@ -137,7 +137,7 @@ def save_checkpoint_into(trainer: Trainer, trial: object, folder: Path) -> None:
     """Write a whole checkpoint in another folder, without callbacks, uploads, or any change to the best checkpoint."""
     settings = {"save_only_model": False, "save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
     with Patcher() as patcher:
-        patcher.apply(trainer, functools.partial(_use_folder, folder))
+        patcher.apply(trainer, "_get_output_dir", functools.partial(_use_folder, folder))
         for name, value in settings.items():
             patcher.set(trainer.args, name, value)
         trainer._save_checkpoint(trainer.model_wrapped, trial)
@@ -198,7 +198,7 @@ def silence_jit_checkpoints(trainer: Trainer, patcher: Patcher) -> bool:
     """Keep enable_jit_checkpoint's timer from saving on one rank by itself. Return whether the option is on."""
     managers = [getattr(each, "jit_manager", None) for each in trainer.callback_handler.callbacks]
     for manager in filter(None, managers):
-        patcher.apply(manager, _save_nothing)
+        patcher.apply(manager, "_enable_checkpoint", _save_nothing)
     return any(managers)
 
 
@@ -291,7 +291,7 @@ def isolate_loggers(trainer: Trainer, patcher: Patcher, tensorboard_folder: Call
         if integration and hasattr(callback, "logging_dir"):
             patcher.set(callback, "logging_dir", callback.logging_dir)
         if integration and getattr(callback, "_SummaryWriter", None):
-            patcher.apply(callback, functools.partial(_write_into, tensorboard_folder))
+            patcher.apply(callback, "_SummaryWriter", functools.partial(_write_into, tensorboard_folder))
             patcher.callback(_close_writer, callback)
 
 

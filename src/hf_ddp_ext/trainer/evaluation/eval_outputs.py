@@ -14,7 +14,7 @@ OUTPUTS = ("predictions", "label_ids", "inputs", "losses")
 
 
 @dataclass
-class Record:
+class BatchResult:
     """What one batch, or one piece of it, gave."""
 
     place: int
@@ -45,7 +45,7 @@ def without_views(outputs: object) -> object:
 
 
 def join(
-    records: Sequence[Record], order: Sequence[int] | None = None, device: torch.device = _HOST
+    records: Sequence[BatchResult], order: Sequence[int] | None = None, device: torch.device = _HOST
 ) -> dict[str, object]:
     """Take the outputs out of the records, and join them. `order` has the data set's index for each row."""
     places = None if order is None else torch.tensor(order).argsort(stable=True).argsort()

@@ -68,7 +68,7 @@ class Tallies:
             if is_uneven and self._probe is None:
                 self._probe = DivisorProbe(self._group, size.rows)
                 self._probed_round = len(self._sizes) - 1
-                patcher.apply(self._trainer.accelerator, self._gathers.gather)
+                patcher.apply(self._trainer.accelerator, "gather_for_metrics", self._gathers.gather)
                 may_probe = not self._trainer.args.torch_compile  # compiled code would be compiled a second time
                 if may_probe and models.overrides(self._trainer, "log"):
                     patcher.enter_context(self._probe)

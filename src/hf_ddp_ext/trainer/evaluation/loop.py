@@ -28,7 +28,7 @@ from hf_ddp_ext.trainer.data.batches import BatchMeter, MicroBatch
 from hf_ddp_ext.trainer.data.random_state import RandomState
 from hf_ddp_ext.trainer.evaluation import eval_outputs
 from hf_ddp_ext.trainer.evaluation.eval_batches import EvalBatches, RankRound
-from hf_ddp_ext.trainer.evaluation.eval_outputs import OUTPUTS, Record
+from hf_ddp_ext.trainer.evaluation.eval_outputs import OUTPUTS, BatchResult
 from hf_ddp_ext.trainer.evaluation.eval_tallies import RoundSize, Tallies
 from hf_ddp_ext.trainer.evaluation.metrics import Metrics
 from hf_ddp_ext.trainer.session import TrainerSession
@@ -58,10 +58,10 @@ class Evaluation:
         self._included = list(args.include_for_metrics)
         self._by_batch = args.batch_eval_metrics and self._trainer.compute_metrics is not None
         self._keeps_outputs = keeps_outputs or not args.batch_eval_metrics
-        self._own: deque[Record] = deque()
-        self._on_device: list[Record] = []
-        self._all: list[Record] = []
-        self._unscored: list[Record] = []
+        self._own: deque[BatchResult] = deque()
+        self._on_device: list[BatchResult] = []
+        self._all: list[BatchResult] = []
+        self._unscored: list[BatchResult] = []
         self._metrics: Metrics | None = None
         self._saw_collectives = False
         self._tallies = Tallies(self._trainer, job.group) if models.may_keep_tallies(self._trainer) else None
@@ -79,7 +79,8 @@ class Evaluation:
         trainer = self._trainer
         with Patcher() as patcher:
             patcher.callback(self._batches.end_workers)
-            patcher.apply(trainer, self.predict, self.count)
+            patcher.apply(trainer, "prediction_step", self.predict)
+            patcher.apply(trainer, "_get_num_items_in_batch", self.count)
             patcher.set(trainer.args, "include_for_metrics", [])
             patcher.set(trainer.args, "average_tokens_across_devices", False)
             patcher.callback(setattr, trainer.callback_handler, "eval_dataloader", self._loader)
@@ -186,11 +187,11 @@ class Evaluation:
         size = RoundSize(current.batch.rows, current.batch.labels, is_copy=current.place is None)
         return self._tallies.watching(size, current.is_uneven)
 
-    def _run_round(self) -> list[Record]:
+    def _run_round(self) -> list[BatchResult]:
         batch = self._round.batch
         assert batch is not None
 
-        def attempt(limit: int | None, is_repeat: bool) -> list[Record]:
+        def attempt(limit: int | None, is_repeat: bool) -> list[BatchResult]:
             pieces = self._meter.split(batch, limit, self._batches.reader.collate)
             with self._splitter.guard(len(pieces) > 1):
                 return [self._run(piece) for piece in pieces]
@@ -207,7 +208,7 @@ class Evaluation:
         self._session.runs_collectives = self._saw_collectives or bool(self._session.runs_collectives)
         return records
 
-    def _run(self, piece: MicroBatch) -> Record:
+    def _run(self, piece: MicroBatch) -> BatchResult:
         trainer = self._trainer
         self._piece = piece
         data: Any = piece.data
@@ -222,7 +223,7 @@ class Evaluation:
         if "inputs" in self._included:
             outputs["inputs"] = data if self._by_batch else data[getattr(trainer.model, "main_input_name", "input_ids")]
         mean = None if loss is None else loss.detach().mean()
-        return Record(self._round.place or 0, piece.rows, piece.labels, mean, eval_outputs.without_views(outputs))  # type: ignore[arg-type]
+        return BatchResult(self._round.place or 0, piece.rows, piece.labels, mean, eval_outputs.without_views(outputs))  # type: ignore[arg-type]
 
     # Putting the results together.
 
@@ -230,7 +231,7 @@ class Evaluation:
         """Collective: move all ranks' new records to all ranks, a bounded amount at a time."""
         self._group.barrier("the end of evaluation")  # it has no timeout, so a longer shard may take its time
         self._stop_if_preempted()
-        arrived: list[Record] = []
+        arrived: list[BatchResult] = []
         self._on_device = []
         has_more = True
         while has_more:
@@ -244,7 +245,7 @@ class Evaluation:
             answers = self._group.all_gather_object(
                 "the results of evaluation", (list(map(vars, part)), bool(self._own)), on_device=self._by_batch
             )
-            arrived += [Record(**fields) for records, _ in answers for fields in records]
+            arrived += [BatchResult(**fields) for records, _ in answers for fields in records]
             has_more = any(more for _, more in answers)
         for record in arrived:
             if self._by_batch and all(record.outputs[name] is not None for name in ("predictions", "label_ids")):
@@ -253,7 +254,7 @@ class Evaluation:
             record.move_to_host()
         self._all += arrived
 
-    def _by_round(self, records: list[Record]) -> list[list[Record]]:
+    def _by_round(self, records: list[BatchResult]) -> list[list[BatchResult]]:
         """Group the records as stock would have gathered them: one batch of each rank."""
         records.sort(key=lambda record: record.place)
         return [list(group) for _, group in groupby(records, lambda record: record.place // self._group.size)]

@@ -43,7 +43,7 @@ class SharedMetrics:
         share_metrics(self._group, metrics)
         self._given = set(metrics)
         with Patcher() as patcher:
-            patcher.apply(self._trainer, self.on_log)
+            patcher.apply(self._trainer, "callback_handler.on_log", self.on_log)
             result = original(*args, **kwargs)
         metrics.update(self._corrections(metrics))  # the subclass may have passed on a copy
         return result

@@ -114,7 +114,7 @@ class Strategy:
         """Let Trainer build a trial's accelerator. `patcher` lasts as long as the trial."""
         stock_set_up()
         # The accelerator is new, so there is nothing to free, and a full garbage collection can outlast a trial.
-        patcher.apply(self.trainer.accelerator, _skip_freeing)
+        patcher.apply(self.trainer.accelerator, "free_memory", _skip_freeing)
 
     def renew_accelerator(self) -> None:
         """Build the accelerator anew, for the present arguments and the present process group."""

@@ -43,9 +43,9 @@ class TrainCall:
         position.step = None
         position.mark("building the model")
         with Patcher() as patcher:
-            patcher.apply(trainer, self.loop)
+            patcher.apply(trainer, "_inner_training_loop", self.loop)
             if not self.strategy.is_sharded:
-                patcher.apply(trainer, self.load_weights)
+                patcher.apply(trainer, "_load_from_checkpoint", self.load_weights)
             patcher.callback(setattr, trainer, "is_in_train", False)
             try:
                 return train(self.checkpoint)

@@ -175,7 +175,7 @@ class Decisions:
         loaders_before = dict(self._session.eval_loaders)
         try:
             with Patcher() as patcher:
-                patcher.apply(trainer, self.share_metrics)
+                patcher.apply(trainer, "evaluate", self.share_metrics)
                 if is_extra:
                     callback_state.hide(trainer, patcher)
                 metrics = original(*args, **kwargs)

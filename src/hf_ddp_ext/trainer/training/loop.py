@@ -62,11 +62,15 @@ class TrainingLoop:
         self._step: Step | None = None
         self._epochs: int | None = None
         self._is_finished = self._loaded_best = self._is_in_user_code = self._has_stepped = False
-        patcher.apply(trainer, self.on_event, self._resumption.save_checkpoint, partial(_save_each_best, trainer))
-        patcher.apply(trainer, decisions.after_step, decisions.log, decisions.evaluate)
+        patcher.apply(trainer, "callback_handler.call_event", self.on_event)
+        patcher.apply(trainer, "_save_checkpoint", self._resumption.save_checkpoint)
+        patcher.apply(trainer, "_determine_best_metric", partial(_save_each_best, trainer))
+        patcher.apply(trainer, "_maybe_log_save_evaluate", decisions.after_step)
+        patcher.apply(trainer, "log", decisions.log)
+        patcher.apply(trainer, "_evaluate", decisions.evaluate)
         if not strategy.is_sharded:
-            patcher.apply(trainer, self.load_best_model)
-        self._until_begin.apply(trainer, self.build_loader)
+            patcher.apply(trainer, "_load_best_model", self.load_best_model)
+        self._until_begin.apply(trainer, "get_train_dataloader", self.build_loader)
 
     # Setting up.
 
@@ -86,7 +90,7 @@ class TrainingLoop:
         resumption = self._resumption
         strategy.before_wrapping(self._patcher)
         if job.group.size == 1 < job.size and not strategy.is_sharded:
-            self._until_begin.apply(trainer, _prepare_without_ddp)
+            self._until_begin.apply(trainer, "accelerator.prepare_model", _prepare_without_ddp)
         resumption.read()
         if not strategy.manages_batches or models.own_batch_method(trainer):
             self._note_stock_batches()
@@ -94,10 +98,10 @@ class TrainingLoop:
             return original()
         merging = Merging(strategy, self._stands_in_for, self._patcher)
         with Patcher() as patcher:
-            patcher.apply(trainer, loaders.prepare)
+            patcher.apply(trainer, "accelerator.prepare_data_loader", loaders.prepare)
             if merging.shards:
                 strategy.follow_batch_settings(self._patcher)
-                patcher.apply(trainer, merging.sampler)
+                patcher.apply(trainer, "_get_train_sampler", merging.sampler)
             dataset = trainer.train_dataset
             is_empty = is_presharded(trainer) and has_length(dataset) and len(dataset) == 0
             prepared = [] if is_empty and not models.overrides(trainer, "get_train_dataloader") else original()
@@ -109,8 +113,11 @@ class TrainingLoop:
         self._may_begin_anew = trainer.args.ignore_data_skip
         resumption.follow(batches)
         self._until_begin.set(trainer.args, "ignore_data_skip", True)  # the iterator skips it, where stock would
-        self._patcher.apply(trainer, self.plan, resumption.load_rng_state)
-        self._patcher.apply(trainer, self.next_batches, self.training_step, self.count_flops)
+        self._patcher.apply(trainer, "set_initial_training_values", self.plan)
+        self._patcher.apply(trainer, "_load_rng_state", resumption.load_rng_state)
+        self._patcher.apply(trainer, "get_batch_samples", self.next_batches)
+        self._patcher.apply(trainer, "training_step", self.training_step)
+        self._patcher.apply(trainer, "floating_point_ops", self.count_flops)
         return batches.view
 
     @property

@@ -167,7 +167,7 @@ class _MicroStep:
         with step.strategy.micro_batch(self._what), Patcher() as patcher:
             patcher.set(trainer.args, "average_tokens_across_devices", False)
             patcher.set(step.session, "stock_step", self._stock_step)
-            patcher.apply(torch.autograd, self.backward)
+            patcher.apply(torch.autograd, "backward", self.backward)
             if step.cuts_by_length and self._what.has_weight:
                 by_length.add_only_used_rows(trainer.model, patcher)
             trainer.current_gradient_accumulation_steps = passes
@@ -203,7 +203,7 @@ class _MicroStep:
                     and internals.loss_must_scale_itself(trainer, counted)
                     and not models.has_stock_loss(trainer)
                 ):
-                    patcher.apply(trainer, self.compute_loss)
+                    patcher.apply(trainer, "compute_loss", self.compute_loss)
                 loss = stock(model, inputs, self._num_items(passes) if is_ours else num_items_in_batch)
         finally:
             self._stock_passes = None

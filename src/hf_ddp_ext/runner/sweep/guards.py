@@ -1,0 +1,108 @@
+"""Optuna callbacks that stop a sweep which cannot give a true result, or cannot fit on its disk."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+from tqdm import tqdm
+
+from hf_ddp_ext.errors import SearchRefused
+from hf_ddp_ext.log import logger
+from hf_ddp_ext.runner.sweep_file.file import SweepFile
+from hf_ddp_ext.runner.sweep_file.parameters import Choices
+from hf_ddp_ext.search.study import folders
+from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
+
+_ENOUGH_VALUES = 3
+_LINES_OF_A_FAILURE = 10
+
+
+def refuse_if_all_alike(study: optuna.Study, file: SweepFile, is_over: bool) -> None:
+    """Refuse a sweep whose trials all end with the same weights and score. Until it is over, that needs more proof."""
+    trials = [
+        each for each in study.get_trials(deepcopy=False) if each.state in (TrialState.COMPLETE, TrialState.PRUNED)
+    ]
+    endings = {(TrialRecord.of(each).weights, each.value) for each in trials if each.state == TrialState.COMPLETE}
+    complete = [each for each in trials if each.state == TrialState.COMPLETE]
+    seen = _values_by_name(complete)
+    varied = [name for name, values in seen.items() if len(values) > 1]
+    if len(endings) != 1 or next(iter(endings))[0] is None or not varied or len(complete) < len(trials):
+        return
+    for name, values in () if is_over else seen.items():
+        parameter = file.parameters.get(name)
+        if len(values) < (parameter.size if isinstance(parameter, Choices) else _ENOUGH_VALUES):
+            return
+    message = (
+        f"All {len(complete)} trials have ended with the same weights and score, so {', '.join(varied)} changed "
+        "nothing, and there is no winner. Look for where the script overrides that, as with an optimizer of its own."
+    )
+    StudyRecord.update(study, no_winner=message)
+    raise SearchRefused(message)
+
+
+def _values_by_name(trials: Sequence[FrozenTrial]) -> dict[str, set[str]]:
+    seen: dict[str, set[str]] = {}
+    for trial in trials:
+        for name, value in trial.params.items():
+            seen.setdefault(name, set()).add(repr(value))
+    return seen
+
+
+def show_failure(study: optuna.Study, trial: FrozenTrial) -> None:
+    if trial.state == TrialState.FAIL and (output := trial.user_attrs.get("traceback")) and trial.params:
+        record = TrialRecord.of(trial)
+        if record.given_up is None and record.roots:
+            lines = "".join(f"\n  | {line}" for line in output.splitlines()[-_LINES_OF_A_FAILURE:])
+            logger.warning(f"The end of its output, which is in {Path(record.roots[0], record.folders[0])}:{lines}")
+
+
+class DiskCheck:
+    """After the first complete trial, says how much room the others will take."""
+
+    def __init__(self, more_trials: int | None, most_kept: int | None) -> None:
+        """At most `most_kept` trials have their checkpoints at a time."""
+        self._more_trials = more_trials
+        self._most_kept = most_kept
+        self._is_done = False
+
+    def __call__(self, study: optuna.Study, trial: FrozenTrial) -> None:
+        own = folders.of_record(TrialRecord.of(trial))
+        if self._is_done or trial.state != TrialState.COMPLETE or not own or not own[0].root:
+            return
+        self._is_done = True
+        folder = Path(own[0].root, own[0].name)
+        if not folder.is_dir():  # it is on another host's disk
+            return
+        checkpoints, rest = _sizes(folder)
+        free = shutil.disk_usage(folder).free
+        if self._more_trials is None:
+            logger.info(f"Each trial takes {_shown(checkpoints + rest)} on disk, and {_shown(free)} are free.")
+            return
+        needed = rest * self._more_trials + checkpoints * min(self._more_trials, self._most_kept or self._more_trials)
+        news = f"The remaining trials will take about {_shown(needed)} on disk, and {_shown(free)} are free."
+        if needed > free:
+            raise SearchRefused(
+                f"{news} Pass --keep-checkpoints best, let the script save less, or make room. The finished "
+                "trials are kept."
+            )
+        logger.info(news)
+
+
+def _sizes(folder: Path) -> tuple[int, int]:
+    """Return the bytes in a trial's checkpoints, and in all else that stays."""
+    checkpoints = rest = 0
+    for path in folder.rglob("*"):
+        parts = path.relative_to(folder).parts
+        with suppress(OSError):
+            if any(part.startswith("checkpoint-") for part in parts):
+                checkpoints += path.stat().st_size
+            elif not any(part.startswith(".") for part in parts):
+                rest += path.stat().st_size
+    return checkpoints, rest
+
+
+def _shown(size: int) -> str:
+    return str(tqdm.format_sizeof(size, "B"))
