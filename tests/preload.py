@@ -16,8 +16,9 @@ import scipy.stats  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.trainer_seq2seq  # noqa: F401
 
-import hf_ddp_ext.runner.child.scoring
-import hf_ddp_ext.runner.tune.search  # noqa: F401
+import hf_ddp_ext.runner.child.saving
+import hf_ddp_ext.runner.sweep.command
+import hf_ddp_ext.tuning  # noqa: F401
 import toys  # noqa: F401
 
 if importlib.util.find_spec("deepspeed"):  # accelerate would import it in every rank

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from hf_ddp_ext.callback import DDPCallback, PruningCallback
     from hf_ddp_ext.concat import distributed_concat
     from hf_ddp_ext.optimization import optimize
+    from hf_ddp_ext.tuning import tune
 
 __all__ = [
     "DDPArgumentsMixin",
@@ -17,6 +18,7 @@ __all__ = [
     "PruningCallback",
     "distributed_concat",
     "optimize",
+    "tune",
 ]
 
 # Loaded on first use, so that the command line and data-loader workers do not pay for transformers.
@@ -28,6 +30,7 @@ _HOMES = {
     "distributed_concat": "concat",
     "optimize": "optimization",
     "PruningCallback": "callback",
+    "tune": "tuning",
 }
 
 

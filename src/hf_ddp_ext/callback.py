@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import optuna
+import torch
 import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import BestRun, TrainOutput
@@ -131,6 +132,7 @@ def install() -> None:
     apply_for_good(Trainer, "save_model", _for_our_trainers(calls.save_model))
     apply_for_good(Trainer, "push_to_hub", hub_push.push)
     apply_for_good(Trainer, "_push_from_checkpoint", hub_push.push)
+    apply_for_good(torch, "save", hub_push.save_without_token)
 
 
 def _for_our_trainers(function: Callable[..., object]) -> Callable[..., object]:

@@ -27,6 +27,11 @@ class Patch(NamedTuple):
 
 
 # fmt: off
+HUB_WRITES = (
+    "create_commit", "upload_file", "upload_folder", "upload_large_folder", "preupload_lfs_files", "create_branch",
+    "create_tag", "delete_file", "delete_files", "delete_folder", "delete_branch", "delete_tag", "delete_repo",
+    "move_repo", "update_repo_settings", "super_squash_history", "batch_bucket_files", "sync_bucket",
+)
 PATCHES: dict[Lifetime, list[Patch]] = {
     Lifetime.PROCESS: [
         # These call straight through for a trainer that has no callback of ours and is in no trial.
@@ -40,6 +45,7 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         # These apply to every trainer.
         Patch("hub_push.push", "Trainer.push_to_hub", "Stock would upload reports, studies and paused states."),
         Patch("hub_push.push", "Trainer._push_from_checkpoint", "The same, during training."),
+        Patch("hub_push.save_without_token", "torch.save", "A push would publish the token in training_args.bin."),
         Patch("optimization._install_first", "Trainer.__init__", "Any trainer in an objective is part of its trial."),
         Patch("state.wait_on_own_device", "PartialState.wait_for_everyone", "It takes the local rank for the device."),
         # These call straight through outside a trial.
@@ -70,20 +76,19 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("wandb_config.WandbConfig.update_summary", "Summary.update", "The same."),
         # Each run of a sweep's script.
         Patch("runs._refuse_flags", "ArgumentParser.error", "The message must reach the sweep's console."),
-        Patch("seeding.Draws.seed", "random.seed", "Shows whether the script drew before it seeded."),
-        Patch("seeding.Draws.seed_torch", "torch.manual_seed", "The same."),
-        Patch("seeding.Draws.new_generator", "random.default_rng", "Without a seed it would differ in each trial."),
-        Patch("files.ProjectFiles.save", "torch.save", "It writes without an audit event."),
-        Patch("files.ProjectFiles.serialize", "safetensors.serialize_file", "The same."),
-        Patch("files.ProjectFiles.open_tensors", "safetensors.safe_open", "It reads without one."),
-        Patch("scoring.Scorer.evaluate", "Trainer.evaluate", "Only the validation data may choose the winner."),
-        Patch("scoring.Scorer.predict", "Trainer.predict", "The same."),
-        Patch("hub._push_nothing", "owner.push_to_hub", "Only the winner is pushed."),
-        Patch("hub._create_no_repo", "api.create_repo", "The same."),
-        Patch("hub._commit_nothing", "api.create_commit", "The same."),
-        Patch("hub._commit_nothing", "api.upload_file", "The same."),
-        Patch("hub._commit_nothing", "api.upload_folder", "The same."),
-        Patch("hub._upload_without_trials", "api.upload_folder", "The winner's output_dir holds the trials too."),
+        Patch("files.RunFiles.write_natively", "serialization._open_zipfile_writer", "torch.save has no audit event."),
+        Patch("files.RunFiles.write_natively", "safetensors.serialize_file", "The same."),
+        Patch("files.RunFiles.write_natively", "owner.save", "The same, for a tokenizer or a scripted module."),
+        Patch("files.RunFiles.write_vocabulary", "Model.save", "The same, for a tokenizer's vocabulary."),
+        Patch("files.RunFiles.read_natively", "safetensors.safe_open", "It reads without one."),
+        # The probe and the trials.
+        Patch("refusals._search", "Study.ask", "A script with a search of its own has no one score."),
+        Patch("refusals._search", "Tuner.fit", "The same, with Ray Tune."),
+        Patch("refusals._search", "Trainer.hyperparameter_search", "The same, with any backend."),
+        Patch("refusals._launch", "launcher.launch_agent", "The training would run where we cannot see it."),
+        Patch("refusals._launch", "multiprocessing.spawn", "The same."),
+        Patch("hub._create_no_repo", "api.create_repo", "Only the final run pushes."),
+        *(Patch("hub._commit_nothing", f"owner.{name}", "The same.") for name in ("push_to_hub", *HUB_WRITES)),
     ],
     Lifetime.TRAINER: [
         Patch("winner.HeldWinner.use", f"trainer.{name}", "The winner is used with its own values, or is missing.")
@@ -102,10 +107,13 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("objective.Objective.keep_best", "trainer._determine_best_metric", "The best evaluation may count."),
         Patch("objective.Objective.on_event", "trainer.callback_handler.call_event", "Names the run, and scores it."),
         Patch("state._write_into", "callback._SummaryWriter", "A trial has one folder in TensorBoard."),
-        Patch("runs.ProbeRun._import", "builtins.__import__", "A script may set HF_HOME before its imports."),
-        Patch("reloading._save_in", "trainer.save_model", "The script will load from the folder that it has named."),
-        Patch("listings._list", "os.listdir", "Scripts refuse an output_dir that is not empty."),
-        Patch("listings._scan", "os.scandir", "The same."),
+        Patch("runs.Probe._import", "builtins.__import__", "A script may set HF_HOME before its imports."),
+        Patch("scorer.Scorer.evaluate", "Trainer.evaluate", "Only the validation data may choose the winner."),
+        Patch("scorer.Scorer.evaluate", "Trainer.predict", "The same."),
+        Patch("seeds._new_generator", "numpy.random.default_rng", "Without a seed it would differ in each trial."),
+        Patch("seeds._seed_shifted", "torch.manual_seed", "A fresh seed must draw a new head or adapter."),
+        Patch("seeds._seed_shifted", "torch.cuda.manual_seed", "The same, on a GPU."),
+        Patch("seeds._seed_shifted", "torch.cuda.manual_seed_all", "The same."),
         Patch("base._skip_freeing", "accelerator.free_memory", "Its garbage collection can outlast a trial."),
         Patch("field_reads.FieldReads._get", "TrainingArguments.__getattribute__", "Shows a value that nobody reads."),
     ],
@@ -143,6 +151,8 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("loop.Evaluation.predict", "trainer.prediction_step", "Keeps the outputs, and counts each row once."),
         Patch("loop.Evaluation.count", "trainer._get_num_items_in_batch", "The loss must be the batch's own mean."),
         Patch("eval_probes.GatherProbe.gather", "accelerator.gather_for_metrics", "Shows whether code keeps rows."),
+        Patch("metrics._note_loss", "trainer.prediction_step", "A verdict needs each batch's loss."),
+        Patch("evaluating.Evaluated.note_call", "trainer.compute_metrics", "It also needs a metric's inputs."),
         Patch("scores._tell_no_callback", "trainer.callback_handler.call_event", "Our own evaluations are silent."),
         # A checkpoint, and the end.
         Patch("loop._save_each_best", "trainer._determine_best_metric", "Stock may load other weights than the best."),

@@ -4,11 +4,11 @@ import math
 import random
 
 import pytest
-
 from hf_ddp_ext.runner.sweep.verdict import judge
-from hf_ddp_ext.runner.sweep_file.metric import Metric
-from hf_ddp_ext.runner.task import Findings
 from hf_ddp_ext.runner.tune import knobs, ladder
+
+from hf_ddp_ext.runner.task import Findings
+from hf_ddp_ext.search.metric import Metric
 
 
 def share_called_better(gain, most_seeds, searches=1000):

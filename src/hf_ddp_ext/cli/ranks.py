@@ -1,4 +1,4 @@
-"""What `run`, `sweep` and `tune` share: telling their flags from the script's, and starting ranks of themselves."""
+"""What `run`, `sweep`, `tune` and `compare` share: telling their flags from the script's, and starting ranks of themselves."""
 
 import os
 import re
@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from hf_ddp_ext import masking
 from hf_ddp_ext.cli import launch
-from hf_ddp_ext.environments import mpi, slurm, torchrun
+from hf_ddp_ext.environments import detect, mpi, slurm, torchrun
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import nearest
+from hf_ddp_ext.runner import accelerate_config
 from hf_ddp_ext.runner.script.compat import flags_of
 from hf_ddp_ext.runner.script.flags import Value, from_text
 
@@ -24,23 +25,37 @@ class CommandLine:
     rest: list[str]
     starts_ranks: bool
     """False if this process is itself a rank, or is to run alone."""
+    words: list[str]
+    add_flags: Callable[[ArgumentParser], None]
 
     @classmethod
     def parse(cls, command: str, words: list[str], add_flags: Callable[[ArgumentParser], None]) -> "CommandLine":
+        """Read the flags, and apply `--config-file`."""
+        line = cls._parse(command, words, add_flags)
+        return line.on_ranks(accelerate_config.apply(line.flags.config_file)) if line.flags.config_file else line
+
+    def on_ranks(self, count: int | str) -> "CommandLine":
+        """Return the command with this many ranks on this host, unless its flags or a launcher have chosen them."""
+        if str(count) == "1" or self.starts_ranks or detect.detect(os.environ):
+            return self
+        return self._parse(self.command, [f"--nproc-per-node={count}", *self.words], self.add_flags)
+
+    @classmethod
+    def _parse(cls, command: str, words: list[str], add_flags: Callable[[ArgumentParser], None]) -> "CommandLine":
         """torch is imported only for its launcher's flags, so that a rank's script is the first to import it."""
         parser = ArgumentParser(f"hf-ddp {command}", usage=f"see `hf-ddp {command} --help`", allow_abbrev=False)
         parser.add_argument("-m", "--module", action="store_true")
         parser.add_argument("--join-timeout", "--join_timeout", type=float)
-        parser.add_argument("--set", action="append")
+        _add_own_flags(parser)
         add_flags(parser)
         # Kubeflow passes torchrun's flags in variables.
         by_variables = "LOCAL_RANK" not in os.environ and any(name.startswith("PET_") for name in os.environ)
         end, unknown = _end_of_flags(parser, words)
         if not (unknown or by_variables):
             flags = parser.parse_args(words[:end])
-            return cls(command, flags, words[end:], starts_ranks=False)
+            return cls(command, flags, words[end:], False, words, add_flags)
         parser = launch.make_parser(f"hf-ddp {command}")
-        parser.add_argument("--set", action="append")
+        _add_own_flags(parser)
         add_flags(parser)
         end, unknown = _end_of_flags(parser, words)
         if unknown:
@@ -48,7 +63,7 @@ class CommandLine:
         flags = parser.parse_args([*words[:end], "hf_ddp_ext"])
         if flags.no_python or flags.run_path:
             raise SetupError(f"hf-ddp {command} runs Python in its own way, so leave out --no-python and --run-path.")
-        return cls(command, flags, words[end:], starts_ranks=True)
+        return cls(command, flags, words[end:], True, words, add_flags)
 
     def start_ranks(self, words: list[str]) -> int:
         """Start this host's ranks, each as this command with `words`, and return the exit code."""
@@ -78,19 +93,28 @@ class CommandLine:
 
     def values(self) -> dict[str, Value]:
         """Return those of `--set NAME=VALUE`."""
-        pairs = [word.partition("=") for word in self.flags.set or ()]
-        for name, equals, _ in pairs:
-            if not (equals and re.fullmatch(r"\w[\w./-]*", name)):
-                raise SetupError(f"--set takes NAME=VALUE, as in --set learning_rate=3e-4, and not {name!r}.")
-        values = {name: from_text(text) for name, _, text in pairs}
-        masking.remember(values)
-        return values
+        return values_in(self.flags.set or ())
 
     def become_rank(self) -> None:
         if self.flags.join_timeout is not None:
             if not self.flags.join_timeout > 0:
                 raise SetupError(f"--join-timeout must be above 0, not {self.flags.join_timeout:g}.")
             os.environ["HF_DDP_JOIN_TIMEOUT"] = str(self.flags.join_timeout)
+
+
+def _add_own_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--set", action="append")
+    parser.add_argument("--config-file", "--config_file")
+
+
+def values_in(settings: Iterable[str]) -> dict[str, Value]:
+    pairs = [word.partition("=") for word in settings]
+    for name, equals, _ in pairs:
+        if not (equals and re.fullmatch(r"\w[\w./-]*", name)):
+            raise SetupError(f"--set takes NAME=VALUE, as in --set learning_rate=3e-4, and not {name!r}.")
+    values = {name: from_text(text) for name, _, text in pairs}
+    masking.remember(values)
+    return values
 
 
 def _end_of_flags(parser: ArgumentParser, words: list[str]) -> tuple[int, str | None]:

@@ -21,7 +21,7 @@ from hf_ddp_ext.monitor.status import Status
 
 FILE_NAME = "hf_ddp_ext_report.json"
 FORMAT_VERSION = 1
-_INTERNAL_FIELDS = ("likeness", "verdict", "frozen")
+_INTERNAL_FIELDS = ("message", "likeness", "verdict", "frozen")
 _FULL_DISK_WORDS = (
     *("No space left on device", "Disk quota exceeded", "File too large", "disk is full"),
     *("PytorchStreamWriter failed writing file", "] . unexpected pos "),
@@ -54,6 +54,8 @@ class Report:
     frozen: list[int] = field(default_factory=list)
     """Ranks that cannot end themselves."""
     reporter: int = 0
+    message: str = ""
+    """The exception's own text, without the rank and the place."""
 
     def __post_init__(self) -> None:
         self.cause = masking.mask(self.cause)
@@ -86,6 +88,7 @@ class Report:
         report.error_type = remote_exception.name_of(type(error))
         report.likeness = remote_exception.describe(error)
         report.reporter = status.rank
+        report.message = text
         return report
 
     @property

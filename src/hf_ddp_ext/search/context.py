@@ -29,3 +29,5 @@ class SearchContext:
     """The caller says by itself how each trial has ended."""
     total: int | None = None
     """How many trials to expect, where the options do not say."""
+    trainings_after: float = 0.0
+    """How many whole trainings the caller will run afterwards, for which the scheduler leaves time."""

@@ -12,7 +12,7 @@ _HIGHER = (
     r"|(roc)?auc|auroc|au?prc?|m?ap|mar|(sacre)?bleu(rt)?|rouge\w*?|meteor|chrf|cider|comet|bert_?score|sari|em"
     r"|exact(_?match)?|matthews|mcc|kappa|qwk|pearsonr?|spearmanr?|kendall(tau)?|corr|correlation|r2|ndcg|mrr|hits?"
     r"|m?iou|jaccard|dice|psnr|ssim|rewards?|win_?rate|pass(_?rate)?|success|correct|(log_?)?likelihood"
-    r"|neg(ative)?_(mse|log_loss|(root_)?mean_[a-z_]+)"
+    r"|neg(ative)?_(mse|(log_)?loss|(root_)?mean_[a-z_]+)"
 )
 _LOWER = (
     r"(log)?loss(es)?|err|errors?|wer|cer|eer|ter|r?mse|rmsle|mae|s?mape|perplexity|ppl|nll|bpb|bpc|fid|ece|brier"

@@ -15,7 +15,7 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import strategies
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.evaluation.loop import Evaluation
-from hf_ddp_ext.trainer.evaluation.metrics import Metrics, SharedMetrics, share_metrics
+from hf_ddp_ext.trainer.evaluation.metrics import Metrics, SharedMetrics, noting_batch_losses, share_metrics
 from hf_ddp_ext.trainer.session import Resume, TrainerSession
 from hf_ddp_ext.trainer.training.call import TrainCall
 
@@ -116,7 +116,8 @@ def evaluation_loop(
         if strategy.manages_batches:
             output = Evaluation(strategy, job, dataloader, description == "Prediction").run(loop, metric_key_prefix)
         else:
-            output = loop(dataloader)
+            with noting_batch_losses(trainer, job.group, metric_key_prefix):
+                output = loop(dataloader)
         share_metrics(job.group, output.metrics)
         return output
 

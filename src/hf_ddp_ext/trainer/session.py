@@ -94,6 +94,8 @@ class TrainerSession:
     # Evaluations.
     evaluations: int = 0
     """How many have gone through Trainer's own loop."""
+    batch_losses: dict[str, list[tuple[int, int, float]]] = field(default_factory=dict)
+    """By the prefix of its metrics, the rows, labels and loss of each batch of the last evaluation."""
     batch_means: "list[BatchMean]" = field(default_factory=list)
     """The lists that a subclass filled in the last evaluation, if that ended in an uneven round."""
     eval_readers: "weakref.WeakKeyDictionary[Any, tuple[Reader, list[list[int]]]]" = field(

@@ -20,8 +20,8 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.halving import rung_steps
 from hf_ddp_ext.search.halving.promotion import RUNGS
 from hf_ddp_ext.search.halving.rung_steps import Training
-from hf_ddp_ext.search.messages import RungReached
-from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused, PrunedTogether
+from hf_ddp_ext.search.messages import RungReached, Segment
+from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.data.random_state import RandomState
@@ -35,11 +35,12 @@ _PASSIVE_CALLBACKS = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
 
 
 class Rungs:
-    """Follows one trainer through one segment, or without the scheduler to its end. `score` may give None."""
+    """Follows one trainer through one segment. `score` may give None."""
 
     def __init__(
         self,
         active: ActiveTrial,
+        segment: Segment,
         score: Callable[[Metrics], float | None],
         report: Callable[[float], None],
         may_skip: bool,
@@ -47,8 +48,8 @@ class Rungs:
         self._active = active
         self._score = score
         self._report = report
-        self._segment = active.order.segment
-        self._next = self._segment.rung if self._segment else 0
+        self._segment = segment
+        self._next = segment.rung
         self._may_skip = may_skip
         self._offered: tuple[int, float] | None = None
         self._losses: list[torch.Tensor] = []
@@ -65,7 +66,7 @@ class Rungs:
         state = trainer.state
         self._trial = trial
         self._ignore_keys = ignore_keys
-        self._can_widen = batches.data.can_deal_again() and not strategy.is_sharded
+        self._can_widen = batches.data.can_deal_again() and not strategy.is_sharded and self._active.may_widen
         interval = {"steps": state.eval_steps, "epoch": batches.steps_per_epoch}.get(args.eval_strategy) or 0
         delay = (args.eval_delay or 0) / (interval if args.eval_strategy == "steps" else 1)
         first = max(1, math.ceil(delay)) * interval
@@ -83,12 +84,11 @@ class Rungs:
         anchors = range(0) if self._may_skip else self._evaluations
         training = Training(state.max_steps, args.get_warmup_steps(state.max_steps), anchors, stops_early)
         # A callback may add the metric that is scored, and would not be called for an evaluation of ours.
-        version = self._segment.rules if self._segment else rung_steps.VERSION
-        self._steps = rung_steps.place_rungs(training, always_snap=self._has_adders, version=version)
+        self._steps = rung_steps.place_rungs(training, always_snap=self._has_adders, version=self._segment.rules)
         self._first_step = state.global_step
         self._training_seconds = 0.0
         self._clock = time.monotonic()
-        self.may_cut_batches = self._segment is not None and not needs_whole_batches
+        self.may_cut_batches = not needs_whole_batches
         # An evaluation draws a random number, so leaving one out changes the dropout masks, as cutting batches does.
         self._may_skip &= self.may_cut_batches
 
@@ -121,9 +121,6 @@ class Rungs:
                 step = trainer.state.global_step
                 logger.info(f"Trial {number} stops at step {step}, because its loss is no longer finite.")
             self._report(math.nan)
-            if self._segment is None:
-                self._active.was_pruned = True
-                raise PrunedTogether
             self._reach(self._next + 1, math.nan)
             self._pause()
         if self._may_skip and not (self.is_due or trainer.control.should_training_stop):
@@ -171,8 +168,6 @@ class Rungs:
         return self._active.ask_once("the score at a rung", score)
 
     def _reach(self, rungs: int, score: float) -> str:
-        if self._segment is None:
-            return "go on"
         active = self._active
         state = self._trainer.state
         pace = self._training_seconds / max(1, state.global_step - self._first_step)

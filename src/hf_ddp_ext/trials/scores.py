@@ -1,5 +1,6 @@
 """A trainer's metrics as the search sees them: the default score, and the direction of each."""
 
+import copy
 import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -62,8 +63,10 @@ def evaluate_silently(trainer: Trainer, ignore_keys: list[str] | None = None, da
     with Patcher() as patcher, RandomState.preserved(trainer.args.device):
         patcher.apply(trainer, "callback_handler.call_event", _tell_no_callback)
         patcher.set(trainer.state, "log_history", [])
+        patcher.set(trainer, "control", copy.copy(trainer.control))  # a log or an evaluation that is due stays so
         given = [] if data is None else [data]
-        return dict(trainer.evaluate(*given, ignore_keys=ignore_keys))
+        metrics = trainer.evaluate(*given, ignore_keys=ignore_keys)
+        return logged_at(trainer, trainer.state.global_step) | dict(metrics)
 
 
 def _tell_no_callback(original: object, event: str, args: object, state: object, control: T, **kwargs: object) -> T:

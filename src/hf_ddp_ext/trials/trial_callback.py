@@ -7,7 +7,6 @@ surround calls and see exceptions.
 
 import gc
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -35,7 +34,7 @@ from hf_ddp_ext.trials.checks.trial_checks import TrialChecks
 from hf_ddp_ext.trials.checks.unused_fields import RateWatch
 from hf_ddp_ext.trials.cleanup import close_loggers, without_progress_bars
 from hf_ddp_ext.trials.rungs import Rungs
-from hf_ddp_ext.trials.trial_folders import NamedFolder, NumberedFolder, TrainerFolders
+from hf_ddp_ext.trials.trial_folders import NumberedFolder, TrainerFolder, TrainerFolders
 
 
 @dataclass
@@ -47,8 +46,6 @@ class Scoring:
     unit: Callable[[int], int | None]
     """Given this training's steps in an epoch, it returns as how many they are reported."""
     may_skip_evaluations: bool = False
-    looks_early: bool = False
-    """The pruner gets scores from early in the training, even if the trainer does not evaluate then."""
 
 
 @dataclass
@@ -90,21 +87,16 @@ def join_trial(trainer: Trainer) -> None:
         TrialCallback(trainer, active, NumberedFolder(TrialTrainers.of(active).folders))
 
 
-def _tensorboard_folder(
-    active: ActiveTrial, args: TrainingArguments, folder: NumberedFolder | NamedFolder, wanted: str | None
-) -> str:
-    """Return the same folder after each pause, and never one that another trial has."""
-    own = Path(
-        folder.name() if isinstance(folder, NamedFolder) else os.path.relpath(args.output_dir, folder.root(args))
-    )
-    path = Path(wanted or os.path.join(args.output_dir, "runs"))
-    return active.runs.first_of(f"tensorboard {own}", str(path if own.parts[0] in path.parts else path / own))
+def _tensorboard_folder(active: ActiveTrial, args: TrainingArguments, folder: TrainerFolder, wanted: str | None) -> str:
+    """Return the same folder after each pause."""
+    name, path = folder.for_logs(args, wanted)
+    return active.runs.first_of(f"tensorboard {name}", str(path))
 
 
 class TrialCallback:
     """One trainer's part in one trial."""
 
-    def __init__(self, trainer: Trainer, active: ActiveTrial, folder: NumberedFolder | NamedFolder) -> None:
+    def __init__(self, trainer: Trainer, active: ActiveTrial, folder: TrainerFolder) -> None:
         self._active = active
         self._trainers = TrialTrainers.of(active)
         self._folder = folder
@@ -263,8 +255,9 @@ class TrialCallback:
                     "its rungs decide when the trial pauses. Give the callback to one trainer, or use a pruner."
                 )
             trainers.scheduled = trainer.args.output_dir
-        if active.order.segment or self.scoring.looks_early:
-            self._rungs = Rungs(active, self.scoring.score_of, self.report, self.scoring.may_skip_evaluations)
+            self._rungs = Rungs(
+                active, active.order.segment, self.scoring.score_of, self.report, self.scoring.may_skip_evaluations
+            )
         return self._rungs
 
     def _comparable(self, step: int) -> int:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 import optuna
 from transformers import TrainingArguments
@@ -20,8 +21,6 @@ class TrainerFolders:
     """For each folder given out, the `output_dir` that the user had set."""
     trained: set[str] = field(default_factory=set)
     """The folders in which a trainer has trained."""
-    reserved: str | None = None
-    """A folder that was given out before there was a trainer, for a script that writes there too."""
     only_root: str | None = None
     """The folder under which all trainers save, whatever `output_dir` they have."""
 
@@ -32,6 +31,30 @@ class TrainerFolders:
         folder = os.path.join(root, run, f"trainer-{len(self.roots)}")
         self.roots[folder] = root
         return folder
+
+
+class TrainerFolder(Protocol):
+    """Where one trainer of a trial saves."""
+
+    def root(self, args: TrainingArguments) -> str:
+        """Return the folder that holds all trials' folders."""
+
+    def claim(self, args: TrainingArguments) -> None:
+        """Collective, at each call of the trainer."""
+
+    def point_at(self, args: TrainingArguments) -> None:
+        """Called before the trainer saves, also on one rank alone."""
+
+    def for_training(self, args: TrainingArguments, resumes: bool) -> list[str]:
+        """Collective: return where an earlier try of this training has saved."""
+
+    def for_logs(self, args: TrainingArguments, wanted: str | None) -> tuple[str, Path]:
+        """Return a name for this trainer within its trial, and a folder for TensorBoard that no other trial has."""
+
+
+def _below(own: str, args: TrainingArguments, wanted: str | None) -> tuple[str, Path]:
+    path = Path(wanted or os.path.join(args.output_dir, "runs"))
+    return own, path if Path(own).parts[0] in path.parts else path / own
 
 
 class NumberedFolder:
@@ -47,14 +70,12 @@ class NumberedFolder:
 
     def claim(self, args: TrainingArguments) -> None:
         """Collective, at each call of the trainer."""
-        folders = self._folders
         if self._path is None:
-            if folders.reserved and Path(folders.reserved).parent in Path(args.output_dir).absolute().parents:
-                folders.roots[args.output_dir] = folders.roots[folders.reserved]
-                self._move_to(args.output_dir, args)
-            else:
-                self._move_to(folders.next(self.root(args)), args)
+            self._move_to(self._folders.next(self.root(args)), args)
         self.point_at(args)
+
+    def for_logs(self, args: TrainingArguments, wanted: str | None) -> tuple[str, Path]:
+        return _below(os.path.relpath(args.output_dir, self.root(args)), args, wanted)
 
     def _move_to(self, path: str, args: TrainingArguments) -> None:
         self._path = path
@@ -105,3 +126,6 @@ class NamedFolder:
 
     def for_training(self, args: TrainingArguments, resumes: bool) -> list[str]:
         return self._active.earlier_folders(self._root)
+
+    def for_logs(self, args: TrainingArguments, wanted: str | None) -> tuple[str, Path]:
+        return _below(self.name(), args, wanted)

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -22,7 +23,8 @@ def _parser() -> argparse.ArgumentParser:
     actions = parser.add_subparsers(dest="action", required=True)
     parsers = {name: actions.add_parser(name, help=text, description=text) for name, text in _ACTIONS.items()}
     for each in parsers.values():
-        each.add_argument("storage", metavar="STORAGE", help="a journal or SQLite file, its folder, or a database URL")
+        about = "a journal or SQLite file, its folder, or a database URL (default: the newest in hf-ddp-studies)"
+        each.add_argument("storage", metavar="STORAGE", nargs="?", help=about)
         each.add_argument("--study-name", "--study_name", metavar="NAME", help="needed if there are several studies")
     parsers["status"].add_argument("--json", action="store_true", help="print JSON, with every trial")
     parsers["stop"].add_argument("--trial", type=int, metavar="N", help="end only this trial, and let the search go on")
@@ -35,6 +37,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(words: list[str]) -> int:
     args = _parser().parse_args(words)
+    if args.action == "add" and re.fullmatch(r"[\w.-]+=.*", args.storage or "") and not Path(args.storage).exists():
+        args.values.insert(0, args.storage)
+        args.storage = None
     from hf_ddp_ext.cli.study import opening, report, status, steering
 
     if isinstance(sys.stdout, io.TextIOWrapper):

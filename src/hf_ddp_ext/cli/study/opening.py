@@ -12,7 +12,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.errors import DamagedJournal
 from hf_ddp_ext.log import nearest
-from hf_ddp_ext.search.study import journal_file
+from hf_ddp_ext.search.study import directory, journal_file
 from hf_ddp_ext.search.study.describe import short
 
 CONNECT_LIMIT_S = 10
@@ -20,11 +20,19 @@ _SUFFIXES = (".log", ".journal", ".db", ".sqlite", ".sqlite3")
 
 
 @contextmanager
-def existing_study(location: str, name: str | None, writing: bool) -> Iterator[optuna.Study]:
+def existing_study(location: str | None, name: str | None, writing: bool) -> Iterator[optuna.Study]:
     """Open a study, and turn the faults of its storage into one message for as long as it is in use."""
+    folder = directory.newest() if location is None else Path(location).expanduser()
+    if folder is None:
+        raise UsageError(f"There is no study in {directory.STUDIES} here. Name its storage.")
+    location, last_run = directory.last_study_in(folder) or (location or str(folder), None)
+    last_run = last_run or directory.last_name_in(location)
     try:
         storage = _database(_url(location)) if "://" in location else _file(Path(location).expanduser(), writing)
-        yield optuna.load_study(study_name=_choose(optuna.get_all_study_names(storage), name), storage=storage)
+        names = optuna.get_all_study_names(storage)
+        yield optuna.load_study(
+            study_name=_choose(names, name or (last_run if last_run in names else None)), storage=storage
+        )
     except DamagedJournal as error:
         raise UsageError(str(error)) from None
     except OSError as error:

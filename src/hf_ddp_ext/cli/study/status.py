@@ -11,8 +11,8 @@ from tqdm import tqdm
 from hf_ddp_ext.cli.study.summary import RunningJob, Summary, values_of
 from hf_ddp_ext.log import name_ranks, table
 from hf_ddp_ext.search.study.describe import printable, short, step_of
-from hf_ddp_ext.search.study.records import TrialRecord
-from hf_ddp_ext.search.study.results import verdict_of
+from hf_ddp_ext.search.study.records import StudyRecord
+from hf_ddp_ext.search.study.results import command_of, verdict_of
 
 FORMAT_VERSION = 1
 MOST_ROWS = 20
@@ -90,8 +90,8 @@ def as_json(study: optuna.Study) -> str:
         "directions": [direction.name.lower() for direction in summary.directions],
         "counts": summary.counts(),
         "best": [about(trial) for trial in summary.best],
-        "command": TrialRecord.of(summary.best[0]).command if summary.best else None,
-        "verdict": verdict_of(study) if summary.best else None,
+        "command": command_of(study) if summary.best else None,
+        "verdict": None if StudyRecord.of(study).no_winner else verdict_of(study),
         "running": [about(trial) for trial in summary.having("running")],
         "failures": [{"cause": cause, "trials": numbers} for cause, numbers in summary.failures().items()],
         "jobs": [asdict(job) for job in summary.jobs],

@@ -5,8 +5,9 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from multiprocessing import forkserver
 
 import psutil
@@ -14,25 +15,21 @@ import psutil
 from hf_ddp_ext.runner import compat
 from hf_ddp_ext.runner.agent import environment, preload
 from hf_ddp_ext.runner.child import entry
+from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.script.source import Source
-from hf_ddp_ext.runner.task import Task
+from hf_ddp_ext.runner.task import Surroundings, Task
 
-# Other libraries may parse flags, start threads or take a device as they are imported.
-_SAFE_TO_PRELOAD = (
-    *("torch", "torchvision", "numpy", "scipy", "pandas", "sklearn", "transformers", "accelerate", "datasets"),
-    *("tokenizers", "peft", "trl", "sentence_transformers", "evaluate", "wandb", "mlflow", "hydra"),
-)
-_ALWAYS = ("hf_ddp_ext.arguments", entry.__name__, "hf_ddp_ext.runner.child.scoring", "torch._dynamo")
+_ALWAYS = ("hf_ddp_ext.arguments", entry.__name__, "hf_ddp_ext.trials.scoring.scorer", "torch._dynamo")
 
 
 class Child:
     """One run of the script, in a process group of its own."""
 
-    def __init__(self, method: str, task: Task, variables: Mapping[str, str], loaded_with: Mapping[str, str]) -> None:
+    def __init__(self, method: str, task: Task, surroundings: Surroundings) -> None:
         context = multiprocessing.get_context(method)
         self.connection, theirs = context.Pipe()
         lifeline, self._lifeline = context.Pipe(duplex=False)
-        arguments = (task, dict(variables), dict(loaded_with), theirs, lifeline)
+        arguments = (task, surroundings, theirs, lifeline)
         self.process = context.Process(target=entry.main, args=arguments, name="MainProcess")  # type: ignore[attr-defined]
         self.process.start()
         theirs.close()
@@ -64,9 +61,12 @@ class Child:
 class Starter:
     """Forks children from a server that has imported the script's libraries. Where that cannot work, it spawns them."""
 
-    def __init__(self, source: Source) -> None:
-        imports = source.imports()
-        self._preloaded = {module: names for module, names in imports.items() if _is_safe(module)}
+    def __init__(self, scripts: Sequence[Script]) -> None:
+        imports = {module: names for script in scripts for module, names in Source(script).imports().items()}
+        safe = set(preload.SAFE).difference(*(preload.hidden_by(script.home) for script in scripts))
+        # The scripts that TRL ships are not libraries.
+        libraries = [name for name in imports if name.partition(".")[0] in safe and not name.startswith("trl.scripts")]
+        self._preloaded = {module: imports[module] for module in libraries}
         self._preloaded |= {module: [] for module in _ALWAYS}
         # macOS's libraries do not survive a fork, and Unsloth must be imported before transformers.
         self._method = "forkserver" if sys.platform == "linux" and "unsloth" not in imports else "spawn"
@@ -86,11 +86,11 @@ class Starter:
             with self._environment({preload.VARIABLE: json.dumps(self._preloaded)}):
                 forkserver.ensure_running()
 
-    def start(self, task: Task, variables: Mapping[str, str]) -> Child:
-        """It waits for as long as the server is still importing."""
+    def start(self, task: Task, surroundings: Surroundings) -> Child:
+        """Start a child. It waits for as long as the server is still importing."""
         self._start_server()  # in case it has been killed
         with self._environment({}):
-            return Child(self._method, task, variables, self._early)
+            return Child(self._method, task, replace(surroundings, loaded_with=self._early))
 
     @contextmanager
     def _environment(self, more: Mapping[str, str]) -> Iterator[None]:
@@ -106,8 +106,3 @@ class Starter:
     def close(self) -> None:
         if self._method == "forkserver":
             compat.stop_fork_server()
-
-
-def _is_safe(module: str) -> bool:
-    """The scripts that TRL ships are not libraries."""
-    return module.partition(".")[0] in _SAFE_TO_PRELOAD and not module.startswith("trl.scripts")

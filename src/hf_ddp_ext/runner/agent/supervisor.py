@@ -22,8 +22,9 @@ from hf_ddp_ext.runner.agent import environment
 from hf_ddp_ext.runner.agent.environment import Seat
 from hf_ddp_ext.runner.agent.processes import Child, Starter
 from hf_ddp_ext.runner.child import entry
-from hf_ddp_ext.runner.script.source import Source
-from hf_ddp_ext.runner.task import Result, Task, Trial
+from hf_ddp_ext.runner.script.program import Script
+from hf_ddp_ext.runner.task import FinalRun, Result, Surroundings, Task, TrialRun
+from hf_ddp_ext.runner.undo import restoring
 from hf_ddp_ext.search.rpc import Caller
 
 _POLL_S = 0.05
@@ -36,12 +37,15 @@ _REMIND_AFTER_S = 120.0
 class Agent:
     """Runs one child at a time. Building it is collective over the job, and `close` must follow."""
 
-    def __init__(self, job: Job, source: Source) -> None:
+    def __init__(self, job: Job, scripts: Sequence[Script], parallel: int | None) -> None:
         self._job = job
-        self._starter = Starter(source)
+        self._starter = Starter(scripts)
         self._is_launched = "WORLD_SIZE" in os.environ
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self.seats = job.group.all_gather_object("the places of the agents", Seat.own())
+        self._project = restoring.home_of_list()
+        self._command = job.group.broadcast_object("the command's name", uuid.uuid4().hex)
+        restoring.put_back(self._project, self._command)  # what a command that was killed has left
+        self.seats = job.group.all_gather_object("the places of the agents", Seat.own(parallel))
 
     def run(
         self, task: Task, members: Sequence[int], caller: Caller | None = None, limit: float | None = None
@@ -59,30 +63,38 @@ class Agent:
         group = job.group
         seats = [self.seats[rank] for rank in members]
         own = None
-        with job.call("the script"), ExitStack() as stack:
-            serves = self._is_launched and job.rank == members[0]
-            server = store.serve(0, environment.spans_hosts(seats)) if serves else None
+        with job.call("the script"), ExitStack() as undoing, ExitStack() as stack:
+            # accelerate would wrap even one rank in DDP, and vLLM would wait for a launcher's store.
+            is_a_job = self._is_launched and (len(members) > 1 or task.needs_launcher)
+            server = store.serve(0, environment.spans_hosts(seats)) if is_a_job and job.rank == members[0] else None
             offer = (server and server.port, uuid.uuid4().hex)
             port, name = group.broadcast_object("the script's port", offer, group.members.index(members[0]))
             keys = job.store.under(f"script/{name}")
             if job.rank in members:
                 rank = members.index(job.rank)
-                variables = environment.without_launcher(os.environ) | task.variables
-                variables |= environment.variables_for(seats, rank, port, len(members) == job.size) if port else {}
+                devices = environment.devices_for(seats, rank) if len(members) < job.size else {}
                 error_file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "report.json")
+                variables = environment.without_launcher(os.environ) | task.variables | devices
+                variables |= environment.variables_for(seats, rank, port) if port else {}
+                variables["TORCHELASTIC_ERROR_FILE"] = str(error_file)
+                keep_in = None if isinstance(task.kind, FinalRun) else task.folder
+                writer = undoing.enter_context(restoring.running(self._project, self._command, name, keep_in))
                 job.position.mark("starting the script")
-                process = self._starter.start(task, variables | {"TORCHELASTIC_ERROR_FILE": str(error_file)})
+                process = self._starter.start(task, Surroundings(variables, devices, writer))
                 stack.callback(process.end)
                 job.position.mark("the script")
                 own = _Watch(job, task, rank, process, keys, error_file, self._launcher).follow(caller, limit)
             stack.close()
-            group.barrier("the end of the script")
+            group.barrier("the end of the script")  # until then, a rank may still read what another has written
+            job.position.mark("putting the user's files back")
+            undoing.close()
             results = [each for each in group.all_gather_object("the script's result", own) if each]
             failure = keys.peek("failure", Report) or keys.peek("consequence", Report)
         return _agreed(results, Report(**failure) if failure else None)
 
     def close(self) -> None:
         self._starter.close()
+        restoring.put_back(self._project, self._command)  # Ctrl-C may have interrupted that
 
 
 def _agreed(results: list[Result], failure: Report | None) -> Result:
@@ -114,7 +126,7 @@ class _Watch:
         self._error_file = error_file
         self._launcher = launcher
         self._log = entry.log_of(task, rank)
-        self._is_trial = isinstance(task.kind, Trial)
+        self._is_trial = isinstance(task.kind, TrialRun)
         self._place = Status(rank, trial=job.position.trial, phase="the script")
         self._result: Result | None = None
         self._began = self._looked_at = time.monotonic()
@@ -190,8 +202,10 @@ class _Watch:
             remedy = "Run the same command to go on."
             self._job.end(Report.about(self._place, "vanished", "The sweep's launcher is gone.", remedy))
         waited = self._looked_at - self._began
-        if limit and waited > limit and not self._result:
-            self._result = self._failure(f"was still running after --trial-timeout {limit:g} s")
+        if limit is not None and waited > limit and not self._result:
+            self._result = self._failure(
+                f"was still running after {limit:.0f} s, which is all that --timeout or --trial-timeout allows"
+            )
             self._deadline = 0
         elif waited > _REMIND_AFTER_S and not (self._is_trial or self._has_reminded or self._place.rank):
             self._has_reminded = True

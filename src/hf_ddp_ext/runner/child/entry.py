@@ -1,6 +1,5 @@
 """What runs in a child: become a process like any other, run the script, and say how that ended."""
 
-import gc
 import io
 import multiprocessing
 import os
@@ -12,7 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -22,8 +21,9 @@ from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.runner import compat
+from hf_ddp_ext.runner.agent import preload
 from hf_ddp_ext.runner.child import runs
-from hf_ddp_ext.runner.task import Result, Task, Trial
+from hf_ddp_ext.runner.task import Result, Surroundings, Task, TrialRun
 from hf_ddp_ext.search.worker.runner import ends_search
 
 
@@ -48,7 +48,7 @@ class _ThroughAgent:
 
 
 def log_of(task: Task, rank: int) -> Path:
-    return Path(task.log).with_suffix(f".{rank}.log") if rank else Path(task.log)
+    return Path(task.folder, f"output.{rank}.log" if rank else "output.log")
 
 
 def set_environment(variables: Mapping[str, str]) -> None:
@@ -57,51 +57,70 @@ def set_environment(variables: Mapping[str, str]) -> None:
     os.environ.update(variables)
 
 
-def main(
-    task: Task, variables: dict[str, str], loaded_with: dict[str, str], connection: Connection, lifeline: Connection
-) -> None:
-    """`loaded_with` has the variables of the script's own that were set when its libraries were loaded."""
+def main(task: Task, surroundings: Surroundings, connection: Connection, lifeline: Connection) -> None:
     _die_with_agent(lifeline)
-    set_environment(variables | {"HYDRA_FULL_ERROR": "1"})  # or Hydra would turn each exception into exit code 1
+    # Without the last of these, Hydra would turn each exception into exit code 1.
+    set_environment(surroundings.variables | preload.set_by_libraries | {"HYDRA_FULL_ERROR": "1"})
     rank = int(os.environ.get("RANK", 0))
     _become_a_script(log_of(task, rank))
     masking.remember_command(task.arguments)
     masking.remember(task.values)
-    if compat.cuda_is_lost():
+    if compat.cuda_is_lost() or any(name in sys.modules for name in preload.hidden_by(task.script.home)):
         connection.send(Result("restart", cannot_fork=True))
         return
-    run = runs.for_task(task, _ThroughAgent(connection), loaded_with)
-    result = _attempt(run, task, rank)
-    if result.end == "failed":  # the other ranks should hear of it before this one's exit handlers have run
-        connection.send(result)
-    if result.end != "restart":
-        compat.finish_as_python_would()
-        _flush_files()
-    if result.end != "failed":
-        connection.send(result)
-
-
-def _attempt(run: "runs.Run", task: Task, rank: int) -> Result:
+    ending = _Ending(task, rank, connection)
     try:
-        return run.execute()
+        ending.run = run = runs.for_task(task, surroundings, _ThroughAgent(connection), ending)
+        result = run.execute()
     except Preempted:
-        return Result("preempted")
+        result = Result("preempted")
     except BaseException as error:
         os.write(2, masking.mask(_as_python_would_show(error)).encode(errors="backslashreplace"))
         sys.last_value = error  # by this the job's exit handler knows that the rank has failed
+        result = ending.failure(error)
+        connection.send(result)  # the other ranks should hear of it before this one's exit handlers have run
+    compat.wait_for_threads()
+    ending.finish(result)
+
+
+class _Ending:
+    """Ends the process without unwinding the script, whose `finally` blocks might save a model or catch a refusal."""
+
+    def __init__(self, task: Task, rank: int, connection: Connection) -> None:
+        self._task = task
+        self._rank = rank
+        self._connection = connection
+        self.run: runs.Run | None = None
+
+    def finish(self, result: Result) -> NoReturn:
+        if result.end != "restart":
+            compat.run_exit_handlers()
+        compat.flush_files()
+        if self.run:
+            self.run.after_exit_handlers(result)
+        if result.end != "failed":
+            self._connection.send(result)
+        os._exit(0)
+
+    def refuse(self, error: Exception) -> NoReturn:
+        os.write(2, f"{masking.mask(str(error))}\n".encode(errors="backslashreplace"))
+        self._connection.send(self.failure(error))
+        os._exit(0)
+
+    def failure(self, error: BaseException) -> Result:
         cause = ScriptError(f"The script called sys.exit({error.code!r}).") if isinstance(error, SystemExit) else error
         if isinstance(error, RankFailure):
             report: Report = error.report
         else:
             step = jobs.current().position.step
-            report = Report.of_exception(Status(rank, step=step, phase="the script"), cause)
+            report = Report.of_exception(Status(self._rank, step=step, phase="the script"), cause)
         is_ours = isinstance(error, SetupError) or ends_search(error)
         report.verdict = "raise" if is_ours else "caught"
-        report.trial = task.kind.order.number if isinstance(task.kind, Trial) else None
-        if is_ours and not isinstance(error, RankFailure):
-            report.cause = masking.mask(str(error))
-        report.remedy = run.advice(error)
-        return Result("failed", report=report, progress=run.progress)
+        report.trial = self._task.kind.order.number if isinstance(self._task.kind, TrialRun) else None
+        if is_ours:
+            report.cause = report.message
+        report.remedy = self.run.advice(error) if self.run else ""
+        return Result("failed", report=report, progress=self.run and self.run.progress)
 
 
 def _as_python_would_show(error: BaseException) -> str:
@@ -146,11 +165,3 @@ def _become_a_script(log: Path) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
-
-
-def _flush_files() -> None:
-    """Python would close the files that a script has left open, but multiprocessing exits without that."""
-    for each in gc.get_objects():
-        if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
-            with suppress(Exception):
-                each.flush()

@@ -1,98 +1,137 @@
-"""The three kinds of run in a child: the probe, a trial, and the final run that leaves the winner's files.
+"""The three kinds of run in a child: the probe, a trial, and the final run.
 
 Nothing here imports transformers before the script does.
 """
 
 import argparse
 import builtins
+import json
+import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from functools import partial
+from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from hf_ddp_ext.errors import SetupError
+from hf_ddp_ext import masking
+from hf_ddp_ext.errors import SearchRefused, SetupError
 from hf_ddp_ext.log import nearest
 from hf_ddp_ext.patching import Patcher, apply_for_good
-from hf_ddp_ext.runner.child import hub, listings, seeding
-from hf_ddp_ext.runner.child.files import ProjectFiles
+from hf_ddp_ext.runner import compat
+from hf_ddp_ext.runner.child import hub, refusals
+from hf_ddp_ext.runner.child.files import RunFiles
+from hf_ddp_ext.runner.child.scope import Scope
 from hf_ddp_ext.runner.script import flags, hooks, routes
 from hf_ddp_ext.runner.script.compat import flags_of
 from hf_ddp_ext.runner.script.routes import Routes
-from hf_ddp_ext.runner.task import Final, Findings, Probe, Result, Task, Trial
+from hf_ddp_ext.runner.task import FileUse, FinalRun, Findings, ProbeRun, Result, Surroundings, Task, TrialRun
 from hf_ddp_ext.search.rpc import Caller
 from hf_ddp_ext.search.study.folders import StaleStates
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
 from hf_ddp_ext.search.worker.shared_trial import SharedTrial
+from hf_ddp_ext.trials.scoring import seeds
+from hf_ddp_ext.trials.scoring.messages import Score, ScoreRequest
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
 
-    from hf_ddp_ext.runner.child.scoring import Scorer
+    from hf_ddp_ext.runner.child.saving import TrialSaving
+    from hf_ddp_ext.trials.scoring.scorer import Scorer
+
+Train = partial[Any]
+"""A call of `train()`, whose first argument is the trainer."""
 
 _OWN_FLAGS = ("--nproc-per-node", "--count", "--ranks-per-trial", "--scheduler", "--storage", "--study-name", "--set")
 # Libraries read these when they are used, and not when they are imported.
 _READ_LATE = ("WANDB_", "TOKENIZERS_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HF_TOKEN")
 
 
-class _Finished(BaseException):
-    """Ends a run early. No `except Exception` of the script's catches it."""
+class Ending(Protocol):
+    """The two ways to end a run where the script stands."""
+
+    def finish(self, result: Result) -> NoReturn: ...
+    def refuse(self, error: Exception) -> NoReturn: ...
 
 
 class Run:
-    """What all kinds of run have in common."""
+    """Runs the script with its values, and hears of its files and its trainings."""
 
-    def __init__(self, task: Task, root: str | None, withheld: list[str] | None = None) -> None:
+    def __init__(self, task: Task, surroundings: Surroundings, ending: Ending) -> None:
         self._task = task
-        self._routes = Routes(task.script, task.values, withheld or (), task.output_dir)
-        self._files = ProjectFiles(task.script, root)
-        self._until_training = Patcher()
-        self._result = Result("complete")
-        self.progress: tuple[int, int] | None = None
+        self._ending = ending
+        self._pid = os.getpid()
+        self._began = time.time()
+        withheld = task.kind.withheld if isinstance(task.kind, ProbeRun) else ()
+        self._routes = Routes(task.script, task.values, withheld, task.output_dir)
+        scope = Scope(task.script, os.path.realpath(os.getcwd()), task.study_dir, task.folder, task.began)
+        self._files = RunFiles(task.script, surroundings.writer, scope, ending.refuse)
+        self._patcher = Patcher()
+        """It never closes, since the process ends with the run."""
+        hooks.before_arguments.append(self._meet_arguments)
         hooks.before_training.append(self._surround_train)
         apply_for_good(argparse.ArgumentParser, "error", _refuse_flags)
+        if not isinstance(task.kind, FinalRun):
+            self._keep_from_the_world(surroundings)
 
-    def _keep_global_batch(self, args: "TrainingArguments") -> None:
-        """A trial does this by itself. It runs after the values have been set."""
-        from hf_ddp_ext.trainer.training import merging
+    @property
+    def progress(self) -> tuple[int, int] | None:
+        return None
 
-        if self._task.stands_in_for > 1 and not isinstance(self._task.kind, Trial):
-            merging.raise_accumulation(args, self._task.stands_in_for)
+    def _keep_from_the_world(self, surroundings: Surroundings) -> None:
+        name = self._task.script.name
+        refuse = self._ending.refuse
+        hub.block_pushes()
+        os.environ.setdefault("WANDB_DIR", self._task.folder)  # its own process writes there, where we cannot hear it
+        refusals.refuse_own_search(name, refuse)
+        refusals.refuse_launchers(name, refuse)
+        refusals.refuse_other_devices(name, surroundings.devices, refuse)
+        hooks.after_trainer.append(lambda trainer: refusals.refuse_search_of(type(trainer), name, refuse))
+
+    def _meet_arguments(self, args: "TrainingArguments") -> None:
+        self._files.scope.add_output_dir(str(args.output_dir or "trainer_output"))
 
     def execute(self) -> Result:
         """Raise what the script raised, unless that was a normal exit."""
-        hooks.before_arguments.append(self._keep_global_batch)
-        given = self._task.output_dir
-        listings.hide_our_files(
-            None if given and os.path.abspath(given) == os.getcwd() else given, self._until_training
-        )
-        draws = seeding.seed_as_in_all_trials()
+        raise NotImplementedError
+
+    def _run_script(self) -> None:
         try:
             self._routes.run(self._task.arguments, self._task.given)
-        except _Finished:
-            pass
         except SystemExit as stop:
             if stop.code:
                 raise
-        self._result.drew_unseeded = draws.were_unseeded
-        self._result.read, self._result.made = self._files.inputs()
-        return self._result
 
-    def _surround_train(self, trainer: "Trainer", train: Callable[[], Any]) -> Any:
-        self._until_training.close()
-        self._routes.refuse_lost_names()
-        with self._files.in_training():
-            output = self._train(trainer, train)
-        self._after_training(trainer)
-        return output
+    def after_exit_handlers(self, result: Result) -> None:
+        """Complete the result with what is known only at the very end."""
+        result.files = FileUse(self._files.inputs(), self._files.rewritten())
 
-    def _after_training(self, trainer: "Trainer") -> None:
-        """What is written from here on is a result, and no longer part of the training."""
+    def _surround_train(self, trainer: "Trainer", train: Train) -> Any:
+        if os.getpid() != self._pid:
+            self._ending.refuse(refusals.launcher_refusal(self._task.script.name, "processes of its own"))
+        try:
+            self._routes.refuse_lost_names()
+        except SetupError as error:
+            self._ending.refuse(error)
+        self._files.scope.add_output_dir(str(trainer.args.output_dir))
+        return self._train(trainer, train)
 
-    def _train(self, trainer: "Trainer", train: Callable[[], Any]) -> Any:
+    def _train(self, trainer: "Trainer", train: Train) -> Any:
         raise NotImplementedError
+
+    def _earlier_checkpoint(self, trainer: "Trainer", train: Train) -> str | None:
+        """Return the checkpoint from which this call goes on, unless this run has written it."""
+        from transformers.trainer_utils import get_last_checkpoint
+
+        asked = resume_argument(train)
+        if asked is True and os.path.isdir(trainer.args.output_dir):
+            asked = get_last_checkpoint(trainer.args.output_dir)
+        if not isinstance(asked, str | Path) or not os.path.isdir(asked):
+            return None
+        return None if self._files.is_own(os.path.join(asked, "trainer_state.json")) else str(asked)
 
     def advice(self, error: BaseException) -> str:
         """Return what to say if the script has refused a flag among its fixed arguments."""
@@ -105,27 +144,37 @@ class Run:
         return ""
 
 
+def resume_argument(train: Train) -> object:
+    return train.args[1] if len(train.args) > 1 else train.keywords.get("resume_from_checkpoint")
+
+
 def _refuse_flags(original: object, parser: argparse.ArgumentParser, message: str) -> NoReturn:
     raise ValueError(f"The script refused its flags: {message}")
 
 
-class ProbeRun(Run):
-    """It trains nothing, and logs and pushes nowhere."""
+class Probe(Run):
+    """Runs the script as far as its first `train()`. It trains nothing, and logs and pushes nowhere."""
 
-    def __init__(self, task: Task, probe: Probe, loaded_with: Mapping[str, str]) -> None:
-        super().__init__(task, None, probe.withheld)
+    def __init__(self, task: Task, probe: ProbeRun, surroundings: Surroundings, ending: Ending) -> None:
+        super().__init__(task, surroundings, ending)
         self._probe = probe
         self._findings = Findings()
         self._routes.on_parse = self._try_values
         self._routes.wandb.is_muted = True
-        hub.block_pushes()
-        self._variables = dict(os.environ) | dict(loaded_with)
-        self._loaded_with = loaded_with
+        self._loaded_with = surroundings.loaded_with
+        self._variables = dict(os.environ) | self._loaded_with
         self._loaded = {name.partition(".")[0] for name in sys.modules} - set(sys.stdlib_module_names) - {"__main__"}
         self._own_files = {str(path) for path in self._routes.source.trees}
-        watching = self._until_training.enter_context(Patcher())
-        watching.apply(builtins, "__import__", self._import)
-        hooks.before_arguments.append(lambda args: watching.close())  # they set variables themselves
+        self._watching_imports = Patcher()
+        self._watching_imports.apply(builtins, "__import__", self._import)
+
+    def _meet_arguments(self, args: "TrainingArguments") -> None:
+        from hf_ddp_ext.trainer.training import merging
+
+        super()._meet_arguments(args)
+        self._watching_imports.close()  # the arguments set variables themselves
+        if self._task.stands_in_for > 1:  # a trial does this by itself
+            merging.raise_accumulation(args, self._task.stands_in_for)
 
     def _import(
         self, original: Callable[..., object], name: str, module: Any = None, *args: object, **kw: object
@@ -137,132 +186,220 @@ class ProbeRun(Run):
             changed = {key: value for key, value in os.environ.items() if self._variables.get(key) != value}
             early = {key: value for key, value in changed.items() if not key.startswith(_READ_LATE)}
             if early.keys() - self._loaded_with.keys():
-                self._result = Result("restart", early_variables=early)
-                raise _Finished
+                self._ending.finish(Result("restart", early_variables=early))
         return original(name, module, *args, **kw)
 
     def _try_values(
         self, parser: argparse.ArgumentParser, parse: Callable[[Mapping[str, flags.Value]], object]
     ) -> None:
-        if found := flags.find(parser, routes.OUTPUT):
-            self._findings.output_flag = self._findings.output_flag or str(found[1].default or "")
+        self._findings.has_output_flag |= bool(flags.find(parser, routes.OUTPUT))
         self._findings.switches += [flag[2:] for flag, action in flags_of(parser).items() if action.nargs == 0]
-        for values in self._probe.samples if any(flags.find(parser, name) for name in self._task.values) else ():
+        if not any(flags.find(parser, name) for name in self._task.values):
+            return
+        for values in self._probe.samples:
             try:
                 parse(values)
             except ValueError as error:
-                if "argument -" in str(error):
-                    raise SetupError(str(error)) from None
+                if "argument -" in str(error):  # another required flag may be missing, which is no fault of the value
+                    self._ending.refuse(SetupError(str(error)))
 
-    def _train(self, trainer: "Trainer", train: Callable[[], Any]) -> NoReturn:
-        from hf_ddp_ext.runner.child import inspection
+    def _train(self, trainer: "Trainer", train: Train) -> NoReturn:
+        from hf_ddp_ext.trainer.training import merging
+        from hf_ddp_ext.trials.scoring import inspection
 
-        self._findings.routes = self._routes.taken
-        self._result.findings = inspection.describe(trainer, self._routes, self._findings)
-        raise _Finished
+        self._files.before_scoring()
+        findings = self._findings
+        findings.routes = self._routes.taken
+        findings.places = self._routes.places
+        for route, values in self._routes.own.items():
+            plain = {name: value for name, value in values.items() if type(value) in (bool, int, float, str)}
+            findings.own[route] = {name: value for name, value in plain.items() if not masking.is_secret(name, value)}  # type: ignore[misc]
+        findings.output_dir = os.path.abspath(trainer.args.output_dir)
+        findings.resumes_from = self._earlier_checkpoint(trainer, train)
+        merging.lower_accumulation(trainer.args)
+        findings.trainer = inspection.describe(trainer, self._task.stands_in_for)
+        self._ending.finish(Result("complete", findings=findings))
 
     def execute(self) -> Result:
-        result = super().execute()
-        if result.end == "complete" and result.findings is None:
-            raise SetupError(
-                f"{self._task.script.name} ended without calling train() on a Trainer, so it has no score."
-            )
-        return result
+        seeds.seed_run(None, self._patcher)
+        self._run_script()
+        raise SetupError(f"{self._task.script.name} ended without calling train() on a Trainer, so it has no score.")
 
 
-class TrialRun(Run):
-    """Its trainers are part of a trial, just as in an objective of `optimize`."""
+class ScoredRun(Run):
+    """A run whose trainers a `Scorer` follows. `active` is None for the final run."""
 
-    def __init__(self, task: Task, trial: Trial, caller: Caller) -> None:
-        super().__init__(task, trial.root)
-        self._trial = trial
-        shared = SharedTrial(trial.order.number, caller, int(os.environ.get("RANK", 0)) == 0)
-        self._active = ActiveTrial(shared, trial.order, task.stands_in_for, StaleStates(None))
-        self._active.claimed[trial.root] = trial.folder
-        self._files.share_with_other_trials(trial, caller)
+    def __init__(
+        self, task: Task, request: ScoreRequest, active: ActiveTrial | None, surroundings: Surroundings, ending: Ending
+    ) -> None:
+        super().__init__(task, surroundings, ending)
+        self._request = request
+        self._active = active
         self._scorer: Scorer | None = None
+        self._has_trained = False
         self._logged: dict[str, float] = {}
         self._routes.wandb.on_log = self._note_logged
-        hub.block_pushes()
         hooks.after_trainer.append(self._equip)
 
     def _note_logged(self, numbers: dict[str, float]) -> None:
-        if not numbers.keys().isdisjoint(self._trial.metric.spellings):
+        if not numbers.keys().isdisjoint(self._request.metric.spellings):
             self._files.before_scoring()
         self._logged |= numbers
 
     def _equip(self, trainer: "Trainer") -> None:
-        from hf_ddp_ext.runner.child.scoring import Scorer
+        from hf_ddp_ext.trials.scoring.scorer import Scorer
 
-        if self._scorer is None:
-            self._scorer = Scorer(self._active, self._trial, self._task.output_dir, self._routes.source, self._files)
+        self._scorer = self._scorer or Scorer(self._request, self._active, self._patcher, self._on_news)
         self._scorer.equip(trainer)
 
-    def _train(self, trainer: "Trainer", train: Callable[[], Any]) -> Any:
-        assert self._scorer is not None
-        return self._scorer.train(trainer, train)
+    def _on_news(self) -> None:
+        self._files.before_scoring()
 
-    def _after_training(self, trainer: "Trainer") -> None:
+    def _score(self) -> Score:
+        """On rank 0, when the score is complete."""
         assert self._scorer is not None
-        self._scorer.after_training(trainer)
+        metric = self._request.metric
+        if metric.file_and_key:
+            self._files.before_scoring()
+            self._logged[metric.name] = self._read_score(*metric.file_and_key)
+        return self._scorer.conclude(self._logged)
+
+    def _read_score(self, file: str, key: str) -> float:
+        compat.flush_files()
+        path = next((each for each in self._places_of(file) if self._files.is_own(each) and os.path.isfile(each)), None)
+        if path is None:
+            raise SearchRefused(f"{self._task.script.name} has not written {file}, from which the score is to be read.")
+        try:
+            numbers = dict(_numbers_in(json.loads(Path(path).read_bytes())))
+        except ValueError as error:
+            raise SearchRefused(
+                f"{file} is not JSON ({error}). Let the script write its score with json.dump."
+            ) from None
+        if key not in numbers:
+            raise SearchRefused(f"{file} has no number at {key!r}.{nearest(key, numbers)} It has {list(numbers)[:20]}.")
+        return numbers[key]
+
+    def _places_of(self, file: str) -> list[str]:
+        """A file that the user names in the script's output folder lies in the trial's own, if it was given that."""
+        parts = Path(file).parts
+        inside = [os.path.join(self._task.output_dir or "", *parts[start:]) for start in range(1, len(parts))]
+        return [*(inside if self._task.output_dir else []), file]
+
+
+def _numbers_in(value: object, key: str = "") -> list[tuple[str, float]]:
+    """Return each number in a JSON value, with its keys joined by dots."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [found for name, part in items for found in _numbers_in(part, f"{key}.{name}" if key else str(name))]
+    return [(key, float(value))] if isinstance(value, Real) and not isinstance(value, bool) else []
+
+
+class Trial(ScoredRun):
+    """Its trainers are part of a trial, just as in an objective of `optimize`. It ends when its score is complete."""
+
+    def __init__(self, task: Task, trial: TrialRun, surroundings: Surroundings, caller: Caller, ending: Ending) -> None:
+        shared = SharedTrial(trial.order.number, caller, int(os.environ.get("RANK", 0)) == 0)
+        self._trial = active = ActiveTrial(shared, trial.order, task.stands_in_for, StaleStates(None))
+        active.claimed[task.study_dir] = os.path.basename(task.folder)
+        active.may_widen = trial.may_widen
+        super().__init__(task, trial.request, active, surroundings, ending)
+        self._is_side_by_side = trial.is_side_by_side
+        self._writer = surroundings.writer
+        self._saving: TrialSaving | None = None
+        logging.getLogger("hf_ddp_ext.trial").addHandler(logging.StreamHandler(sys.stdout))
+
+    @property
+    def progress(self) -> tuple[int, int] | None:
+        return self._trial.progress
+
+    def _equip(self, trainer: "Trainer") -> None:
+        from hf_ddp_ext.runner.child.saving import TrialSaving
+
+        super()._equip(trainer)
+        self._saving = self._saving or TrialSaving(self._trial, self._writer, self._files, self._is_side_by_side)
+        self._saving.equip(trainer)
+
+    def _train(self, trainer: "Trainer", train: Train) -> Any:
+        assert self._scorer is not None and self._saving is not None
+        if checkpoint := self._earlier_checkpoint(trainer, train):
+            self._ending.refuse(refusals.resume_refusal(self._task.script.name, checkpoint))
+        self._has_trained = True
+        with self._saving.around(trainer, resumes=bool(resume_argument(train))), self._files.in_training():
+            return self._scorer.train(trainer, train)
+
+    def _on_news(self) -> None:
+        assert self._scorer is not None
+        super()._on_news()
+        if self._scorer.must_repeat or self._scorer.is_complete:
+            try:
+                result = self._result()
+                self._trial.cleanup.close()
+            except SearchRefused as error:
+                self._ending.refuse(error)
+            self._ending.finish(result)
 
     def execute(self) -> Result:
-        active = self._active
-        with active.activated(), ExitStack() as stack:
-            stack.callback(lambda: setattr(self, "progress", active.progress))
+        active = self._trial
+        with active.activated():
+            seeds.seed_run(self._request, self._patcher)
             try:
-                super().execute()
+                self._run_script()
             except (Exception, SystemExit):
                 if not (active.has_paused or active.was_pruned):
                     raise
-        result = self._result
-        result.progress = active.progress
-        result.metrics = dict(active.metrics or {})  # type: ignore[arg-type]
+            return self._result()
+
+    def _result(self) -> Result:
+        active = self._trial
+        result = Result("complete", progress=active.progress, metrics=dict(active.metrics or {}))  # type: ignore[arg-type]
         if active.has_paused or active.was_pruned:
             result.end = "paused" if active.has_paused else "pruned"
-        elif self._scorer is None or not self._scorer.has_trained:
+        elif self._scorer is None or not self._has_trained:
             raise RuntimeError(f"{self._task.script.name} ended without calling train() on a Trainer.")
+        elif self._scorer.must_repeat:
+            result.score = Score(None, {}, self._scorer.shape, must_repeat=True)
         elif active.is_leader:
-            self._files.raise_if_refused()
-            self._scorer.conclude(self._logged, result)
+            result.score = self._score()
         return result
 
 
-class FinalRun(Run):
-    """It is no trial, so it logs nowhere. Only it pushes."""
+class Final(ScoredRun):
+    """Does what `hf-ddp run` does, and only watches: whether it trains, what it scores, and what it writes."""
 
-    def __init__(self, task: Task, final: Final) -> None:
-        super().__init__(task, final.root)
-        self._final = final
-        self._models = list(final.models)
-        self._routes.wandb.is_muted = True
-        hooks.after_trainer.append(self._equip)
+    def __init__(self, task: Task, final: FinalRun, surroundings: Surroundings, ending: Ending) -> None:
+        super().__init__(task, final.request, None, surroundings, ending)
 
     def _equip(self, trainer: "Trainer") -> None:
-        from hf_ddp_ext.runner.child import replay
+        from hf_ddp_ext.trials import hub_push
 
-        replay.remove_loggers(trainer)
+        super()._equip(trainer)
+        hub_push.leave_out_own_files()
 
-    def _train(self, trainer: "Trainer", train: Callable[[], Any]) -> Any:
-        from hf_ddp_ext.runner.child import reloading, replay
+    def _train(self, trainer: "Trainer", train: Train) -> Any:
+        from hf_ddp_ext.trainer.checkpoint import checkpoints
 
-        kept = self._models.pop(0) if self._models else None
-        if kept and (output := replay.in_place_of_training(trainer, kept)):
-            reloading.after_final_training(trainer, self._routes.source, Path(kept).parent)
-        else:
-            output = train()
-        if not self._routes.source.calls("save_model", "save_pretrained", "save", "save_pretrained_merged"):
-            trainer.save_model()
+        assert self._scorer is not None
+        earlier = self._earlier_checkpoint(trainer, train)
+        first_step = (earlier and checkpoints.step_of(earlier)) or 0
+        with self._files.in_training():
+            output = self._scorer.train(trainer, train)
+        self._has_trained |= trainer.state.global_step > first_step
         return output
 
     def execute(self) -> Result:
-        hub.leave_out_trials(self._final.root)
-        result = super().execute()
-        result.model_folder = self._files.model_folder
-        return result
+        self._run_script()
+        if not self._has_trained:
+            raise RuntimeError(f"{self._task.script.name} has ended without training for a single step.")
+        return Result("complete", self._score() if int(os.environ.get("RANK", 0)) == 0 else None)
+
+    def after_exit_handlers(self, result: Result) -> None:
+        super().after_exit_handlers(result)
+        result.written = self._files.results()
 
 
-def for_task(task: Task, caller: Caller, loaded_with: Mapping[str, str]) -> Run:
-    if isinstance(task.kind, Probe):
-        return ProbeRun(task, task.kind, loaded_with)
-    return TrialRun(task, task.kind, caller) if isinstance(task.kind, Trial) else FinalRun(task, task.kind)
+def for_task(task: Task, surroundings: Surroundings, caller: Caller, ending: Ending) -> Run:
+    if isinstance(task.kind, ProbeRun):
+        return Probe(task, task.kind, surroundings, ending)
+    if isinstance(task.kind, TrialRun):
+        return Trial(task, task.kind, surroundings, caller, ending)
+    return Final(task, task.kind, surroundings, ending)

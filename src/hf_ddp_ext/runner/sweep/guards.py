@@ -20,8 +20,10 @@ _ENOUGH_VALUES = 3
 _LINES_OF_A_FAILURE = 10
 
 
-def refuse_if_all_alike(study: optuna.Study, file: SweepFile, is_over: bool) -> None:
-    """Refuse a sweep whose trials all end with the same weights and score. Until it is over, that needs more proof."""
+def refuse_if_all_alike(file: SweepFile, study: optuna.Study, ended: FrozenTrial | None) -> None:
+    """Refuse a sweep whose trials all end with the same weights and score. While trials end, that needs more proof."""
+    if file.method == "compare":
+        return
     trials = [
         each for each in study.get_trials(deepcopy=False) if each.state in (TrialState.COMPLETE, TrialState.PRUNED)
     ]
@@ -31,9 +33,9 @@ def refuse_if_all_alike(study: optuna.Study, file: SweepFile, is_over: bool) -> 
     varied = [name for name, values in seen.items() if len(values) > 1]
     if len(endings) != 1 or next(iter(endings))[0] is None or not varied or len(complete) < len(trials):
         return
-    for name, values in () if is_over else seen.items():
+    for name, values in seen.items():
         parameter = file.parameters.get(name)
-        if len(values) < (parameter.size if isinstance(parameter, Choices) else _ENOUGH_VALUES):
+        if ended and len(values) < (parameter.size if isinstance(parameter, Choices) else _ENOUGH_VALUES):
             return
     message = (
         f"All {len(complete)} trials have ended with the same weights and score, so {', '.join(varied)} changed "
@@ -52,7 +54,7 @@ def _values_by_name(trials: Sequence[FrozenTrial]) -> dict[str, set[str]]:
 
 
 def show_failure(study: optuna.Study, trial: FrozenTrial) -> None:
-    if trial.state == TrialState.FAIL and (output := trial.user_attrs.get("traceback")) and trial.params:
+    if trial.state == TrialState.FAIL and (output := trial.user_attrs.get("traceback")):
         record = TrialRecord.of(trial)
         if record.given_up is None and record.roots:
             lines = "".join(f"\n  | {line}" for line in output.splitlines()[-_LINES_OF_A_FAILURE:])
@@ -62,9 +64,11 @@ def show_failure(study: optuna.Study, trial: FrozenTrial) -> None:
 class DiskCheck:
     """After the first complete trial, says how much room the others will take."""
 
-    def __init__(self, more_trials: int | None, most_kept: int | None) -> None:
-        """At most `most_kept` trials have their checkpoints at a time."""
-        self._more_trials = more_trials
+    def __init__(self, trials: int | None, most_kept: int | None, is_scheduled: bool) -> None:
+        """At most `most_kept` of the `trials` have their checkpoints at a time."""
+        self._more_trials = None if trials is None else max(0, trials - 1)
+        if trials and is_scheduled:  # few of its trials get far enough to save much
+            self._more_trials = trials // 8
         self._most_kept = most_kept
         self._is_done = False
 
@@ -74,14 +78,14 @@ class DiskCheck:
             return
         self._is_done = True
         folder = Path(own[0].root, own[0].name)
-        if not folder.is_dir():  # it is on another host's disk
+        if not any(folder.rglob("checkpoint-*")):  # there are none, or they are on another host's disk
             return
-        checkpoints, rest = _sizes(folder)
+        checkpoints = _size_of_checkpoints(folder)
         free = shutil.disk_usage(folder).free
         if self._more_trials is None:
-            logger.info(f"Each trial takes {_shown(checkpoints + rest)} on disk, and {_shown(free)} are free.")
+            logger.info(f"Each trial's checkpoints take {_shown(checkpoints)} on disk, and {_shown(free)} are free.")
             return
-        needed = rest * self._more_trials + checkpoints * min(self._more_trials, self._most_kept or self._more_trials)
+        needed = checkpoints * min(self._more_trials, self._most_kept or self._more_trials)
         news = f"The remaining trials will take about {_shown(needed)} on disk, and {_shown(free)} are free."
         if needed > free:
             raise SearchRefused(
@@ -91,17 +95,12 @@ class DiskCheck:
         logger.info(news)
 
 
-def _sizes(folder: Path) -> tuple[int, int]:
-    """Return the bytes in a trial's checkpoints, and in all else that stays."""
-    checkpoints = rest = 0
-    for path in folder.rglob("*"):
-        parts = path.relative_to(folder).parts
+def _size_of_checkpoints(folder: Path) -> int:
+    size = 0
+    for path in folder.rglob("checkpoint-*/**/*"):
         with suppress(OSError):
-            if any(part.startswith("checkpoint-") for part in parts):
-                checkpoints += path.stat().st_size
-            elif not any(part.startswith(".") for part in parts):
-                rest += path.stat().st_size
-    return checkpoints, rest
+            size += path.stat().st_size
+    return size
 
 
 def _shown(size: int) -> str:

@@ -1,8 +1,9 @@
-"""Opening a sweep's study, on rank 0."""
+"""Opening a command's study, on rank 0."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import optuna
@@ -11,67 +12,69 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.runner.child.listings import JOURNAL
-from hf_ddp_ext.runner.sweep import changes
-from hf_ddp_ext.runner.sweep.record import SweepRecord
-from hf_ddp_ext.runner.sweep.setting import Setting
-from hf_ddp_ext.runner.sweep_file import sampling
+from hf_ddp_ext.runner.sweep import changes, record
+from hf_ddp_ext.runner.sweep.flags import Flags
+from hf_ddp_ext.runner.sweep.setup import ScriptSetup
 from hf_ddp_ext.search.coordinator.progress import quiet_optuna
-from hf_ddp_ext.search.options import Options
-from hf_ddp_ext.search.study import storage
+from hf_ddp_ext.search.options import Options, directions_of
+from hf_ddp_ext.search.study import digests, directory, folders, storage
+from hf_ddp_ext.search.study.describe import shown_path
 from hf_ddp_ext.search.study.journal_file import journal
-from hf_ddp_ext.search.study.records import StudyRecord
+from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
 
 _TAKEN_FROM_EARLIER = 3
 
 
-@dataclass
-class Flags:
-    """The flags of `hf-ddp sweep` and `hf-ddp tune` that are not the launcher's."""
-
-    storage: str | None = None
-    study_name: str | None = None
-    ranks_per_trial: int | None = None
-    scheduler: str | None = None
-    count: int | None = None
-    allow_changes: bool = False
-    trial_timeout: float | None = None
-    keep_checkpoints: str = "all"
-    dry_run: bool = False
-    seed: int | None = None
-    seeds: int | None = None
-    budget: int | None = None
+def has_journal(setup: ScriptSetup, flags: Flags) -> bool:
+    return bool(flags.storage) or os.path.exists(os.path.join(setup.study_dir, directory.JOURNAL))
 
 
-def open_study(
-    setting: Setting, flags: Flags, pruner: optuna.pruners.BasePruner, progress: Callable[[], None]
-) -> optuna.Study:
+def open_study(setups: Sequence[ScriptSetup], flags: Flags, progress: Callable[[], None]) -> optuna.Study:
     """Raise SetupError if the study cannot be opened, or was made by another command."""
-    file = setting.file
-    place = flags.storage or os.path.join(setting.study_folder, JOURNAL)
-    options = Options(
-        direction=file.metric.goal, pruner=pruner, study_name=flags.study_name or file.name, load_if_exists=True
-    )
+    setup = setups[0]
+    file = setup.file
+    place = flags.storage or os.path.join(setup.study_dir, directory.JOURNAL)
+    options = Options(direction=file.metric.goal, study_name=flags.study_name or file.name, load_if_exists=True)
     options.storage = place if "://" in place else Path(place).expanduser().absolute()
     try:
+        directory.prepare(Path(setup.study_dir), flags.storage, flags.study_name or file.name)
         with quiet_optuna():
-            study = storage.open_study(options, progress)
-            if changes.with_other_values(study, file) and changes.has_only_false_starts(study):
-                logger.info("The file's values have changed and no trial has worked, so the study begins again.")
-                holder = place if "://" in place else journal(Path(place))
+            study = storage.open_study(options, progress, checks_direction=False)
+            is_unfit = changes.with_other_values(study, file) or directions_of(study) != [file.metric.goal]
+            if is_unfit and changes.has_only_false_starts(study):
+                logger.info("The search has changed and no trial has worked, so the study begins again.")
+                holder = place if "://" in place else journal(options.storage)
                 optuna.delete_study(study_name=study.study_name, storage=holder)
                 study = storage.open_study(options, progress)
-        SweepRecord.of(study)
+        _migrate(study, setup)
     except (ValueError, OSError, ImportError, SQLAlchemyError) as error:
         raise SetupError(f"The study cannot be opened. {error} (The flags are --storage and --study-name.)") from None
-    changes.check(study, setting.script, file, flags.allow_changes, setting.findings.switches)
-    trials = study.get_trials(deepcopy=False)
-    study.sampler = sampling.sampler_for(file, flags.seed, len(trials))
+    changes.check(study, setups, flags.allow_changes)
     if StudyRecord.of(study).no_winner:
         StudyRecord.update(study, no_winner=None)
-    where = "its database" if "://" in place else place  # a URL may hold a password
-    logger.info(f"{'Going on with' if trials else 'Starting'} the study {study.study_name!r} in {where}.")
+    where = "its database" if "://" in place else shown_path(Path(place))  # a URL may hold a password
+    has_begun = bool(study.get_trials(deepcopy=False))
+    logger.info(f"{'Going on with' if has_begun else 'Starting'} the study {study.study_name!r} in {where}.")
     return study
+
+
+def _migrate(study: optuna.Study, setup: ScriptSetup) -> None:
+    """Up to format 3, a sweep had digests of its own, and its trials' folders lay in the script's output folder."""
+    stored = record.as_stored(study)
+    if stored.get("version", record.FORMAT_VERSION) == record.FORMAT_VERSION:
+        return
+    if isinstance(stored["setup"], dict):  # format 1 has one digest of all flags, which cannot be compared
+        flags = {name: {changes.FLAG: digest} for name, digest in stored["setup"].items()}
+        digests.store(study, flags | {path: {changes.FILE: digest} for path, digest in stored.get("files", {}).items()})
+    for trial in study.get_trials(deepcopy=False):
+        own = TrialRecord.of(trial)
+        if not trial.state.is_finished() or own.replaced:
+            roots = [*own.roots, stored.get("root") or setup.findings.output_dir]
+            for old in [Path(root, name) for root in roots for name in own.folders]:
+                if (old / folders.MARKER).is_file() and not folders.is_foreign(old, own.token):
+                    with suppress(shutil.Error):  # the name is taken, so the trial trains its earlier steps again
+                        shutil.move(old, setup.study_dir)
+    record.SweepRecord(stored["false_starts"], stored.get("outputs", [])).save(study)
 
 
 def best_settings_of(earlier: optuna.Study) -> list[dict[str, object]]:

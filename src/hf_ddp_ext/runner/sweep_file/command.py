@@ -95,20 +95,6 @@ class Command:
             own.write_text(json.dumps(self.given(values)), encoding="utf-8")
             own.replace(json_file)
 
-    def take_flag(self, flag: str) -> str | None:
-        """Remove a flag from the fixed arguments, and return its last value."""
-        found = None
-        kept = []
-        words = iter(self.arguments)
-        for word in words:
-            name, equals, value = word.partition("=")
-            if name == flag:
-                found = value if equals else next(words, None)
-            else:
-                kept.append(word)
-        self.arguments = kept
-        return found
-
 
 def _variable(match: re.Match[str]) -> str:
     if match[1] not in os.environ:

@@ -2,20 +2,21 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_ddp_ext.errors import SweepFileError
+from hf_ddp_ext.runner.script.flags import Value
 from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.sweep_file import document, parameters
 from hf_ddp_ext.runner.sweep_file.command import Command
 from hf_ddp_ext.runner.sweep_file.document import Section
-from hf_ddp_ext.runner.sweep_file.metric import Metric
 from hf_ddp_ext.runner.sweep_file.parameters import Choices, Parameter
+from hf_ddp_ext.search.metric import Metric
 
 _MOST_BANDS = 64
 _KEYS = (
-    *("method", "parameters", "metric", "program", "command", "early_terminate", "run_cap", "name"),
+    *("method", "parameters", "metric", "program", "command", "early_terminate", "run_cap", "name", "start"),
     *("description", "entity", "project"),  # these describe a sweep, and change nothing in it
 )
 
@@ -41,6 +42,12 @@ class SweepFile:
     command: Command
     hyperband: Hyperband | None
     run_cap: int | None
+    start: dict[str, Value] = field(default_factory=dict)
+    """The values of the first trial."""
+
+    @property
+    def constants(self) -> dict[str, Value]:
+        return {name: each.restore(each.at(0)) for name, each in self.parameters.items() if is_constant(each)}  # type: ignore[arg-type]
 
     @property
     def searched(self) -> dict[str, Parameter]:
@@ -74,7 +81,7 @@ def _read(top: Section, path: Path) -> SweepFile:
                 "or use the method random or bayes."
             )
         if name in ("output_dir", "output-dir") and not is_constant(parameter):
-            raise SweepFileError(f"{name} cannot be searched: each trial gets a folder of its own inside it.")
+            raise SweepFileError(f"{name} cannot be searched: it changes no score.")
         if name in ("token", "hub_token", "hub-token") and not is_constant(parameter):
             raise SweepFileError(f"{name} cannot be searched, since the study would store its values. Give it one.")
     command = Command.read(top)
@@ -89,7 +96,15 @@ def _read(top: Section, path: Path) -> SweepFile:
         command,
         _hyperband(top),
         top.whole("run_cap", above=0) if "run_cap" in top else None,
+        _start(top, found),
     )
+
+
+def _start(top: Section, searched: dict[str, Parameter]) -> dict[str, Value]:
+    start = top.values.get("start", {})
+    if not isinstance(start, dict) or not all(name in searched and searched[name].holds(start[name]) for name in start):  # type: ignore[arg-type]
+        raise top.wrong("start", "names from parameters, each with a value in its range")
+    return start
 
 
 def _metric(top: Section) -> Metric:

@@ -33,6 +33,8 @@ class Launch:
     ranks: str | None = None
     variables: dict[str, str] = field(default_factory=dict)
     is_module: bool = False
+    config_file: str | None = None
+    """That of `accelerate launch`."""
 
 
 def take(words: list[str]) -> Launch:
@@ -69,6 +71,8 @@ def _take_flag(words: list[str], launcher: str, launch: Launch) -> None:
     value = value if equals or not words else words.pop(0)
     if name in _RANKS:
         launch.ranks = value
+    elif name == "config_file":
+        launch.config_file = value
     elif name in _VARIABLES:
         launch.variables |= {} if value == "all" else {_VARIABLES[name]: value}
     elif name not in _PLUMBING and not (name in _HOSTS and value == "1"):

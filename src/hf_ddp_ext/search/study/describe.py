@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import optuna
 from optuna.trial import FrozenTrial
@@ -40,3 +41,7 @@ def step_of(trial: FrozenTrial) -> int | None:
     """Return the trainer's own step. The steps of the reported values may have been converted, or be none of its."""
     progress = TrialRecord.of(trial).progress
     return progress[0] if progress else trial.last_step
+
+
+def shown_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

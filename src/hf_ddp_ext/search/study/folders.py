@@ -131,9 +131,8 @@ def _remove(output_dir: str | None, owned: Folder, patterns: list[str], has_ende
     is_proven = (folder / MARKER).is_file() or (owned.root is None and output_dir is not None)
     if root in folder.parents and is_proven and not is_foreign(folder, owned.token):
         with suppress(FileNotFoundError):  # another host may be removing the same folder
-            for place in (folder, *folder.glob("trainer-*")):
-                for path in [path for pattern in patterns for path in place.glob(pattern)]:
-                    shutil.rmtree(path, ignore_errors=True)
+            for path in [path for pattern in patterns for path in folder.rglob(pattern)]:
+                shutil.rmtree(path, ignore_errors=True)
         if has_ended:
             release_if_empty(folder)
 

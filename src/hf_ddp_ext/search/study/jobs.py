@@ -5,6 +5,7 @@ is for, so that a later job goes on with the study. A job that cannot write its 
 full disk, leaves an empty file beside it, which needs no room.
 """
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -54,6 +55,11 @@ def _end_mark(study: optuna.Study, job: str) -> Path | None:
 def _has_end_mark(study: optuna.Study, job: str) -> bool:
     mark = _end_mark(study, job)
     return mark is not None and mark.exists()
+
+
+def own_process() -> Lease:
+    """Return the part of a lease by which `is_known_alive` knows this process."""
+    return {"machine": network.machine(), "pid": os.getpid(), "born": psutil.Process().create_time(), "ended": False}
 
 
 def is_known_alive(lease: Lease) -> bool | None:

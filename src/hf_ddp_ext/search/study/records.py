@@ -39,8 +39,6 @@ class TrialRecord:
     keeps_model_in: str | None = None
     """The `output_dir` under which it has kept a copy of its weights, as the best so far."""
 
-    models: list[str] = field(default_factory=list)
-    """In a sweep, the folders in which it has kept the weights of each training."""
     runs: dict[str, str] = field(default_factory=dict)
     """The ids or folders of its runs in loggers."""
 
@@ -49,7 +47,9 @@ class TrialRecord:
     command: str | None = None
     """In a sweep, the command that repeats it, without secrets."""
     weights: str | None = None
-    """In a sweep, a checksum of the weights that it ended with."""
+    """In a sweep, a digest of the weights that it ended with."""
+    measures: dict[str, Any] = field(default_factory=dict)
+    """In a sweep, the `Measures` that the tuner and the verdict go by."""
 
     retry_of: int | None = None
     reported: dict[str, float] = field(default_factory=dict)
@@ -95,8 +95,10 @@ class StudyRecord:
     """The values of the trial that stands for the user's own settings."""
     verdict: dict[str, Any] | None = None
     """The `Verdict` on the best trial, from fresh seeds."""
-    model: list[Any] | None = None
-    """The number of the trial whose model a sweep's script has saved last, and the folder."""
+    advice: dict[str, Any] | None = None
+    """The `command` that we advise, its `digest`, the `trial` that has its values, and the `best` one at that time."""
+    final_run: dict[str, Any] | None = None
+    """The `FinalRecord` of the last final run."""
     no_winner: str | None = None
     """Why the scores say nothing about the values."""
 

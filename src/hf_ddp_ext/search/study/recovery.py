@@ -4,7 +4,6 @@ Each job's lease is in the study's system attribute "hf_ddp_ext:job:ID".
 """
 
 import math
-import os
 import threading
 import time
 import uuid
@@ -12,10 +11,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import optuna
-import psutil
 from optuna.trial import FrozenTrial, TrialState
 
-from hf_ddp_ext.environments import network
 from hf_ddp_ext.log import logger, say_once, table
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.study import jobs
@@ -150,8 +147,8 @@ class TrialRecovery:
                 say_once(f"The study's lease could not be renewed, so another job may take over its trials: {error}")
 
     def _renew(self, ended: bool = False) -> None:
-        lease = {"version": FORMAT_VERSION, "machine": network.machine(), "pid": os.getpid(), "ended": ended}
-        lease |= {"born": psutil.Process().create_time(), "renewed": time.time(), "asked": list(self._asked)}
+        lease = jobs.own_process() | {"version": FORMAT_VERSION, "ended": ended}
+        lease |= {"renewed": time.time(), "asked": list(self._asked)}
         compat.set_study_attr(self._study, jobs.LEASE + self._id, {**lease, **self.outlook()})
 
     def _recover_dead_jobs(self) -> bool:

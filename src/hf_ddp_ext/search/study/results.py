@@ -1,7 +1,6 @@
 """What a search has found. The end of a search, `hf-ddp study status` and the report all begin with these lines."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
@@ -13,7 +12,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext import masking
 from hf_ddp_ext.search.study import choices, folders
-from hf_ddp_ext.search.study.describe import best_trials, printable
+from hf_ddp_ext.search.study.describe import best_trials, printable, shown_path
+from hf_ddp_ext.search.study.final_record import FinalRecord
 from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
 
 _MOST_BEST = 5
@@ -48,18 +48,23 @@ def why_none_succeeded(study: optuna.Study) -> str:
     return "No trial succeeded." + ("".join(lines) or " None ran: check n_trials, max_trials and timeout.")
 
 
+def last_failure(study: optuna.Study) -> str:
+    failed = study.get_trials(deepcopy=False, states=[TrialState.FAIL])
+    return "\n".join(failed[-1].user_attrs.get(name, "") for name in ("failure", "traceback")) if failed else ""
+
+
 def findings(study: optuna.Study) -> list[str]:
     """Return the verdict or the gain, the best values, the model's folder, the command, and then any hints."""
     record = StudyRecord.of(study)
     best = best_trials(study)
+    verdict = verdict_of(study)
     if record.no_winner or not best:
-        return [printable(record.no_winner or "No trial is complete yet.")]
+        return [printable(record.no_winner or (verdict["sentence"] if verdict else "No trial is complete yet."))]
     lines = [_about(trial) for trial in best[:_MOST_BEST]]
     if len(best) > _MOST_BEST:
         lines.append(f"{len(best) - _MOST_BEST} more trials are on the Pareto front.")
     if len(study.directions) == 1:
         complete = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-        verdict = verdict_of(study)
         lines = [*([verdict["sentence"]] if verdict else _gain(study, best[0])), *lines]
         lines += [*_where(study, best[0]), *_edges(best[0], complete), *_without_effect(complete)]
     return [printable(line) for line in lines]
@@ -68,7 +73,32 @@ def findings(study: optuna.Study) -> list[str]:
 def verdict_of(study: optuna.Study) -> dict[str, Any] | None:
     """Return the stored verdict, unless a later trial has beaten the one that it is about."""
     verdict = StudyRecord.of(study).verdict
-    return verdict if verdict and [verdict["trial"]] == [trial.number for trial in best_trials(study)] else None
+    return verdict if verdict and _is_current(study, verdict.get("best", [verdict["trial"]])) else None
+
+
+def _is_current(study: optuna.Study, best: list[int]) -> bool:
+    return best == [trial.number for trial in best_trials(study)]
+
+
+def advice_of(study: optuna.Study) -> dict[str, Any] | None:
+    advice = StudyRecord.of(study).advice
+    return advice if advice and _is_current(study, advice["best"]) else None
+
+
+def command_of(study: optuna.Study) -> str | None:
+    """Return the command that we advise: the best trial's, unless a verdict has rejected its values."""
+    if advice := advice_of(study):
+        return str(advice["command"])
+    verdict = verdict_of(study)
+    is_rejected = verdict is not None and verdict["outcome"] != "better"
+    return None if is_rejected else next((TrialRecord.of(trial).command for trial in best_trials(study)), None)
+
+
+def final_run_of(study: optuna.Study) -> FinalRecord | None:
+    """Return the final run, if it has ended and had the values that we advise."""
+    advice = advice_of(study)
+    final = FinalRecord.of(study)
+    return final if advice and final and final.has_ended and final.digest == advice["digest"] else None
 
 
 def baseline_of(study: optuna.Study) -> FrozenTrial | None:
@@ -101,22 +131,23 @@ def _gain(study: optuna.Study, best: FrozenTrial) -> list[str]:
 
 def _where(study: optuna.Study, best: FrozenTrial) -> list[str]:
     record = TrialRecord.of(best)
-    number, saved = StudyRecord.of(study).model or (None, None)
+    advice = advice_of(study)
+    is_advised = advice is None or advice["trial"] == best.number
     lines = []
-    if number == best.number:
-        lines.append(f"Its model: {saved}")
-    elif saved and verdict_of(study):
-        lines.append(f"The model with your own values: {saved}")
+    if final := final_run_of(study):
+        rows = ", on other validation rows, since the script seeds no split" if final.has_other_rows else ""
+        score = "has no score of its own" if final.score is None else f"scored {float(final.score):.6g}{rows}"
+        lines.append(f"The final run{'' if is_advised else ', with the advised values,'} {score}.")
+        if final.model and final.is_intact():
+            lines.append(f"Its model: {shown_path(Path(final.model))}")
+        else:
+            lines.append("Its model has since been changed or removed." if final.model else "It has saved no model.")
     elif own := folders.of_record(record):
-        lines.append(f"Its folder: {_shown(Path(own[0].root or record.keeps_model_in or '', own[0].name))}")
-    if record.command:
-        secret = f" ({masking.MASK} stands for a token or a password)" if masking.MASK in record.command else ""
-        lines += [f"To train with these values again{secret}:", f"  {record.command}"]
+        lines.append(f"Its folder: {shown_path(Path(own[-1].root or record.keeps_model_in or '', own[0].name))}")
+    if command := command_of(study):
+        secret = f" ({masking.MASK} stands for a token or a password)" if masking.MASK in command else ""
+        lines += [f"To train with {'these' if is_advised else 'the advised'} values again{secret}:", f"  {command}"]
     return lines
-
-
-def _shown(path: Path) -> Path:
-    return path.relative_to(os.getcwd()) if path.is_relative_to(os.getcwd()) else path
 
 
 def _edges(best: FrozenTrial, complete: Sequence[FrozenTrial]) -> list[str]:

@@ -21,7 +21,9 @@ from hf_ddp_ext.search.study.records import StudyRecord
 DEFAULT_STUDY_NAME = "search"
 
 
-def open_study(options: Options, progress: Callable[[], None] = lambda: None) -> optuna.Study:
+def open_study(
+    options: Options, progress: Callable[[], None] = lambda: None, checks_direction: bool = True
+) -> optuna.Study:
     name = options.study_name
     storage = options.storage
     if name is None and (_is_path(storage) or (options.load_if_exists and storage is not None)):
@@ -32,7 +34,7 @@ def open_study(options: Options, progress: Callable[[], None] = lambda: None) ->
     if options.has_direction and len(wanted) == 1 and stored != wanted and direction.may_turn(study):
         compat.set_direction(study, wanted[0])  # an earlier call has stopped to ask for it
         stored = directions_of(study)
-    if stored != wanted and (options.has_direction or len(stored) > 1):
+    if checks_direction and stored != wanted and (options.has_direction or len(stored) > 1):
         raise ValueError(
             f"The stored study {study.study_name!r} has the direction {stored}, but this search asks for {wanted}. "
             "Pass the same direction, or another study_name."

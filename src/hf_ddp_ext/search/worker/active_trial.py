@@ -63,8 +63,13 @@ class ActiveTrial:
         """The step that its trainer has reached, and the last one."""
         self._progress_told_at = 0.0
         self.began = time.monotonic()
-        self.has_paused = self.was_pruned = False
-        """They stay so even if the objective catches the exception."""
+        self.has_paused = False
+        self.was_pruned = False
+        """Both stay so even if the objective catches the exception."""
+        self.may_widen = True
+        """The scheduler may let it go on with several groups of ranks."""
+        self.folders_for: dict[str, str] = {}
+        """The trial's own folder for each `output_dir` of the user's in which a trainer saves."""
         self.claimed: dict[str, str] = {}
         """The name of its folder in each `output_dir`, by the absolute path of that."""
         self.runs = LoggerRuns(trial, order, self.cleanup)
@@ -133,7 +138,7 @@ class ActiveTrial:
 
     def paused_folder(self, folder: str, rung: int) -> Path:
         """Return where a training that saves in `folder` is paused. Scripts may insist that their own is empty."""
-        own = Path(folder).absolute()
+        own = Path(self.folders_for.get(folder, folder)).absolute()
         runs = [Path(root, name).absolute() for root, name in self.claimed.items()]
         run = next((run for run in runs if own.is_relative_to(run)), own)
         return run / folders.paused_name(rung) / own.relative_to(run)

@@ -97,6 +97,10 @@ class Evaluation:
         metrics = dict(denumpify_detensorize(self._metrics or {}))
         if (loss := self._mean_loss()) is not None:
             metrics[f"{prefix}_loss"] = loss
+            in_order = sorted(self._all, key=lambda each: each.place)
+            self._session.batch_losses[prefix] = [
+                (each.rows, each.labels, float(each.loss)) for each in in_order if each.loss is not None and each.labels
+            ]
         named = {key: value for key, value in metrics.items() if key.startswith(f"{prefix}_")} | extras
         named |= {f"{prefix}_{key}": value for key, value in metrics.items() if key not in named}
         count = sum(record.rows for record in self._all)

@@ -1,9 +1,13 @@
 """Giving all ranks the same metrics, before any callback or log sees them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from transformers import Trainer
+from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_ddp_ext.distributed.group import Group
@@ -20,6 +24,32 @@ def share_metrics(group: Group, metrics: Metrics | None) -> None:
     if shared is not metrics and isinstance(metrics, dict):
         metrics.clear()
         metrics.update(shared or {})
+
+
+@contextmanager
+def noting_batch_losses(trainer: Trainer, group: Group, prefix: str) -> Iterator[None]:
+    """Collective: surround an evaluation that is left to Trainer, and note its batches' losses in the session."""
+    losses: list[tuple[int, torch.Tensor]] = []
+    with Patcher() as patcher:
+        patcher.apply(trainer, "prediction_step", partial(_note_loss, losses))
+        yield
+    own = [(rows, rows, float(loss)) for rows, loss in losses]
+    by_rank = group.all_gather_object("the losses of the batches", own)
+    TrainerSession.of(trainer).batch_losses[prefix] = [each for batches in by_rank for each in batches]
+
+
+def _note_loss(
+    losses: list[tuple[int, torch.Tensor]],
+    original: Callable[..., Any],
+    model: object,
+    inputs: object,
+    *args: object,
+    **kw: object,
+) -> object:
+    output = original(model, inputs, *args, **kw)
+    if output[0] is not None:
+        losses.append((find_batch_size(inputs) or 1, output[0].detach().mean()))
+    return output
 
 
 class SharedMetrics:

@@ -275,13 +275,18 @@ class _MicroStep:
         is_alone = self._plan.passes * self._group.size == 1
         if self._step.job.rank or is_alone or passes > 1 or loss.dtype == torch.float64:  # float64: it used the count
             return
-        if self._batch.num_items is not None:
+        # A language model's fused loss, such as Unsloth's, uses the count and still returns float32.
+        if self._batch.num_items is not None and models.label_kind(self._trainer) != "shifted":
             say_once(
                 "This model accepts num_items_in_batch but its loss does not use it, so stock Trainer would multiply "
                 "the loss and gradients by the ranks and accumulation steps. Here the loss scale is that of one mean "
                 "over the global batch."
             )
-        elif abs(self._share * self._plan.passes - 1) > 1e-9 and not self._step.session.most_rows.get("train"):
+        elif (
+            self._batch.num_items is None
+            and abs(self._share * self._plan.passes - 1) > 1e-9
+            and not self._step.session.most_rows.get("train")
+        ):
             say_once(
                 "Batches differ in their number of rows or tokens, and are weighted by it. Stock Trainer would give "
                 "each the same weight.",

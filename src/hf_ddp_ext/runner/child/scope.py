@@ -1,0 +1,96 @@
+"""Which paths are the user's own, and which belong to libraries, the system or the study."""
+
+import os
+import re
+import stat
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from hf_ddp_ext.runner.script.program import Script
+
+_SYSTEM = ("/dev", "/proc", "/sys", "/run/shm")
+_CACHE_VARIABLES = (
+    *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HUGGINGFACE_HUB_CACHE", "TORCH_HOME"),
+    *("TRANSFORMERS_CACHE", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
+)
+# The Hub's layout in a `cache_dir` of any name, installed packages, and MLflow's store, which all runs share.
+_SHARED_FOLDER = re.compile(
+    r".*cache.*|(models|datasets)--.*|\.locks|(site|dist)-packages|nltk_data|mlruns|mlartifacts|torchinductor_.*",
+    re.IGNORECASE,
+)
+_SHARED_FILE = re.compile(r"cache-\w+\.arrow|mlflow\.db.*")
+_NO_INPUT = re.compile(r"(^|[\\/])(\.(?!hydra)|wandb[\\/])|tfevents|\.(log|lock|tmp)$", re.IGNORECASE)
+
+
+class Scope:
+    """Sorts absolute paths. `own_folder` is the run's, and `began` is when its command started."""
+
+    def __init__(self, script: Script, project: str, study_dir: str, own_folder: str, began: float) -> None:
+        self._project = Path(project)
+        self._homes = [self._project, *([] if script.is_module else [Path(script.home)])]
+        self._study_dir = Path(os.path.realpath(study_dir))
+        self._own_folder = Path(os.path.realpath(own_folder))
+        self._began = began
+        self._temporary = [Path(os.path.realpath(each)) for each in (tempfile.gettempdir(), "/tmp", "/var/tmp")]
+        self._output_dirs: set[Path] = set()
+
+    def add_output_dir(self, folder: str) -> None:
+        self._output_dirs.add(Path(os.path.realpath(os.path.expanduser(folder))))
+
+    def is_in_output_dir(self, path: str) -> bool:
+        """An output folder that holds the whole project says nothing about a file in it."""
+        folders = [folder for folder in self._output_dirs if not self._project.is_relative_to(folder)]
+        return any(map(Path(path).is_relative_to, folders))
+
+    def is_in_own_folder(self, path: str) -> bool:
+        return Path(path).is_relative_to(self._own_folder)
+
+    def is_in_a_trial(self, path: str) -> bool:
+        folders = Path(path).parents
+        return any(folder.parent == self._study_dir and folder.name.startswith("run-") for folder in folders)
+
+    def is_kept(self, name: str) -> bool:
+        """Tell whether a change to this path must be undone."""
+        path = Path(name)
+        if self.is_in_own_folder(name) or _is_special(path) or _SHARED_FILE.fullmatch(path.name):
+            return False
+        if self.is_in_output_dir(name) or any(folder.is_relative_to(path) for folder in self._output_dirs):
+            return True
+        own_part = [part for part in path.parents if not self._project.is_relative_to(part)]
+        if any(_SHARED_FOLDER.fullmatch(folder.name) for folder in own_part) or self._is_a_librarys(path):
+            return False
+        if path.is_relative_to(self._project):
+            return True
+        if any(map(path.is_relative_to, self._temporary)):
+            return self._is_older_than_command(path)
+        return not any(map(path.is_relative_to, _SYSTEM))
+
+    def _is_a_librarys(self, path: Path) -> bool:
+        caches = [Path(os.path.realpath(os.environ[name])) for name in _CACHE_VARIABLES if os.environ.get(name)]
+        home = Path(os.path.realpath(os.path.expanduser("~")))
+        caches += [folder for folder in path.parents if folder.parent == home and folder.name.startswith(".")]
+        return any(path.is_relative_to(cache) and not self._project.is_relative_to(cache) for cache in caches)
+
+    def _is_older_than_command(self, path: Path) -> bool:
+        """A file that was in the temporary folder before we came may be a model that the user keeps there."""
+        with suppress(OSError):
+            return path.lstat().st_mtime < self._began
+        return False
+
+    def is_input(self, name: str) -> bool:
+        """Tell whether an edit to this file, if the script reads it, changes the study."""
+        path = Path(name)
+        inside = [str(path.relative_to(home)) for home in self._homes if path.is_relative_to(home)]
+        is_installed = path.is_relative_to(Path(sys.prefix, "lib")) or path.is_relative_to(Path(__file__).parents[2])
+        if not inside or is_installed or "site-packages" in path.parts or path.is_relative_to(self._study_dir):
+            return False
+        return not _NO_INPUT.search(min(inside, key=len))
+
+
+def _is_special(path: Path) -> bool:
+    """Tell whether it is a device, a pipe or a socket."""
+    with suppress(OSError):
+        return stat.S_IFMT(path.lstat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+    return False
