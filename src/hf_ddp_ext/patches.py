@@ -57,6 +57,8 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("hooks._train", "Trainer.train", "Values must have found their routes by now, and scoring begins."),
         Patch("routes.Routes.parse", "ArgumentParser.parse_known_args", "Gives values to the parser that has them."),
         Patch("routes.Routes.build_config", "Config.__init__", "Gives a value to `Class.field`."),
+        Patch("config_files.ConfigFiles.open", "io.open", "The script gets an edited copy of its config file."),
+        Patch("config_files._open_path", "Path.open", "On Python 3.10 it has kept the original of io.open."),
         Patch("hydra_config._compose", "Hydra.compose_config", "Gives values as overrides."),
         Patch("wandb_config.WandbConfig.init", "wandb.init", "Puts the values into wandb.config."),
         Patch("wandb_config.WandbConfig.sweep", "wandb.sweep", "It would contact a server."),

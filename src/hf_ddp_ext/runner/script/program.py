@@ -1,13 +1,12 @@
-"""Running a script or module in this process, as `python SCRIPT` or `python -m MODULE` would."""
+"""Running a script, notebook or module in this process, as `python SCRIPT` or `python -m MODULE` would."""
 
-import ast
 import builtins
 import importlib.util
 import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -15,8 +14,10 @@ from types import ModuleType
 
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import nearest
+from hf_ddp_ext.runner.script import notebook
+from hf_ddp_ext.runner.script.assignments import Rewrite, RewritingLoader
 
-SETTINGS_FILES = (".json", ".yaml", ".yml")
+SETTINGS_FILES = (".json", ".yaml", ".yml", ".toml")
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,13 @@ class Script:
         files = [file for stem in stems for file in (stem, Path(f"{stem}.py"), stem / "__main__.py")]
         return next((Path(os.path.abspath(file)) for file in files if file.is_file()), None)
 
+    @property
+    def is_notebook(self) -> bool:
+        """Whether it is a notebook's file, or a script that Jupyter has exported."""
+        return not self.is_module and os.path.isfile(self.name) and notebook.is_notebook(Path(self.name))
+
     def check(self) -> None:
-        """Raise SetupError if it does not exist. Nothing is imported, so a module's package is all that is checked."""
+        """Raise SetupError if it cannot be run. None of it is imported, so of a module only the package is checked."""
         package = self.name.partition(".")[0]
         if not self.is_module and self.name.lower().endswith(SETTINGS_FILES):
             raise SetupError(
@@ -67,17 +73,11 @@ class Script:
             package and (importlib.util.find_spec(package) or importlib.machinery.PathFinder.find_spec(package, [""]))
         ):
             raise SetupError(f"There is no module called {self.name!r}. Name a file without -m.")
+        if self.is_notebook:
+            notebook.read(Path(self.name))
 
-    def run(
-        self,
-        arguments: Sequence[str],
-        rewrite: Callable[[ast.Module], None] | None = None,
-        names: Mapping[str, object] | None = None,
-    ) -> None:
-        """Run it as a new `__main__`, which stays in place afterwards for threads and exit handlers.
-
-        `rewrite` may change its syntax tree, and `names` are the globals that the changes need.
-        """
+    def run(self, arguments: Sequence[str], rewrite: Rewrite = lambda tree, filename: None) -> None:
+        """Run it as a new `__main__`, which stays in place afterwards for threads and exit handlers."""
         sys.argv[:] = [self.name, *arguments]
         if not getattr(sys.flags, "safe_path", False):
             sys.path[0] = self.home  # in place of this command's own folder
@@ -86,13 +86,12 @@ class Script:
             return
         # runpy would take __main__ away again, and for a file would make sys.argv[0] and __file__ the same.
         main = self._module() if self.is_module else self._file()
-        vars(main).update(__name__="__main__", __builtins__=builtins, **names or {})
-        if isinstance(main.__loader__, SourceFileLoader):  # as Python does, without a cached copy
-            loader = main.__loader__
-            tree = ast.parse(loader.get_data(loader.path), loader.path)
-            if rewrite:
-                rewrite(tree)
-            code = compile(tree, loader.path, "exec", dont_inherit=True)
+        vars(main).update(__name__="__main__", __builtins__=builtins)
+        if self.is_notebook:
+            _run_cells(main, notebook.read(Path(os.path.abspath(self.name))), rewrite)
+            return
+        if isinstance(main.__loader__, SourceFileLoader):
+            code = RewritingLoader("__main__", main.__loader__.path, rewrite).get_code("__main__")
         else:
             code = main.__loader__.get_code(main.__spec__.name)  # type: ignore[union-attr]
         sys.modules["__main__"] = main
@@ -112,6 +111,17 @@ class Script:
             raise SystemExit(f"There is no module called {self.name!r} that can be run.")
         sys.argv[0] = spec.origin or self.name
         return importlib.util.module_from_spec(spec)
+
+
+def _run_cells(main: ModuleType, cells: Sequence[notebook.Cell], rewrite: Rewrite) -> None:
+    from hf_ddp_ext.runner.script.shell import Shell
+
+    main.__spec__ = ModuleSpec("__main__", None)  # or a process that it spawns would run the file as Python
+    sys.modules["__main__"] = main
+    shell = Shell.start(main)
+    for cell in cells:
+        rewrite(cell.tree, cell.filename)
+        shell.execute(cell.filename, cell.text, cell.tree)
 
 
 def _find(name: str) -> ModuleSpec:
