@@ -79,6 +79,7 @@ def test_toml_has_lines_and_no_null():
 
 
 FLAT = '{"learning_rate": 0.1, "use_cpu": true}'
+FILE_TYPE = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('file', type=argparse.FileType())"
 PARSER = "from transformers import HfArgumentParser\nparser = HfArgumentParser(TrainingArguments)"
 
 
@@ -95,8 +96,9 @@ PARSER = "from transformers import HfArgumentParser\nparser = HfArgumentParser(T
         ),
         ("c.json", FLAT, PARSER, "parser.parse_json_file('c.json')[0].learning_rate"),
         ("c.yaml", FLAT, PARSER, "parser.parse_yaml_file('c.yaml')[0].learning_rate"),
+        ("c.json", FLAT, FILE_TYPE, "json.load(parser.parse_args(['c.json']).file)['learning_rate']"),
     ],
-    ids=["pyyaml", "toml", "omegaconf", "parse_json_file", "parse_yaml_file"],
+    ids=["pyyaml", "toml", "omegaconf", "parse_json_file", "parse_yaml_file", "argparse's FileType"],
 )
 def test_each_reader_gets_the_value_and_the_file_stays(ranks, name, text, code, expression):
     (ranks.folder / name).write_text(text)

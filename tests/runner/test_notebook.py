@@ -120,6 +120,19 @@ def test_an_exported_script(ranks):
     assert "are skipped:\n  pip install no-such-package" in output
 
 
+@pytest.mark.parametrize(
+    ("text", "needs_ipython"),
+    [
+        ("# In[1]:\ndisplay(1)", True),
+        ("# In[1]:\ndef display(a): pass\ndisplay(1)", False),
+        ("try:\n    get_ipython().config\nexcept NameError:\n    pass", False),
+    ],
+)
+def test_a_script_that_python_can_run_is_no_notebook(tmp_path, text, needs_ipython):
+    (tmp_path / "train.py").write_text(text)
+    assert Script(str(tmp_path / "train.py")).is_notebook == needs_ipython
+
+
 def test_the_source_has_the_imports_in_magics_and_in_modules_beside_it(tmp_path):
     (tmp_path / "helper.py").write_text("import peft")
     path = write(tmp_path, "%%capture\nimport torch", "%time import helper")
@@ -134,7 +147,10 @@ def test_only_code_is_an_edit(tmp_path):
     assert notebook.code_of(write(tmp_path, "%%time\nRATE = 0.2")) != before
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"cells": 3}', '{"nbformat": 4, "nbformat_minor": 4}', "print(1)"])
+ODD_CELL = '{"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": [{"cell_type": "Code", "metadata": {}}]}'
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"nbformat": 4.0}', '{"nbformat": 4, "nbformat_minor": 4}', ODD_CELL])
 def test_a_file_that_is_no_notebook_is_refused(tmp_path, text):
     (tmp_path / "train.ipynb").write_text(text)
     with pytest.raises(SetupError, match="cannot be read as a notebook"):

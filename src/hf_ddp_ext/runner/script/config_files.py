@@ -35,7 +35,7 @@ _OTHER_READERS = re.compile(
     r"(transformers(?!\.hf_argparser)|datasets|huggingface_hub|peft|tokenizers|sentence_transformers|evaluate"
     r"|accelerate|deepspeed|torch|pandas|fsspec|hydra|wandb|mlflow|optuna|shutil|tarfile|zipfile)\b"
 )
-_OURSELVES = re.compile(r"hf_ddp_ext\.(?!runner\.script\.)")
+_OURSELVES = re.compile(r"hf_ddp_ext\.(?!patching|runner\.script\.)")
 
 
 class ConfigFiles:

@@ -40,7 +40,7 @@ def _patch_trainer(base: type["Trainer"]) -> None:
 
 
 def _patch_arguments(base: type["TrainingArguments"]) -> None:
-    """A subclass that is defined from now on inherits the fields, as any dataclass does."""
+    """Add our fields to the class and its subclasses. One that is defined later inherits them, as a dataclass does."""
     for cls in _with_subclasses(base):
         if not issubclass(cls, DDPFields):
             _add_fields(cls)
@@ -83,7 +83,7 @@ def _wrap_post_init(cls: type["TrainingArguments"]) -> None:
 def _post_init(
     cls: type["TrainingArguments"], original: Callable[..., None], args: "TrainingArguments", *rest: object
 ) -> None:
-    """Each class is wrapped and only the outermost wrapper acts, which is where the mixin would stand."""
+    """Call the listeners, and do the mixin's work. Each class is wrapped, so only the outermost wrapper acts."""
     if type(args).__post_init__ is not cls.__post_init__:
         original(args, *rest)
         return
@@ -122,10 +122,11 @@ def _add_our_callback(original: Callable[..., None], *args: "Trainer", **kwargs:
 
 
 def _train(cls: type["Trainer"], original: Callable[..., Any], trainer: "Trainer", *args: object, **kw: object) -> Any:
-    """It is put on the trainer's own class, so that it stands outside a subclass's `train`."""
+    """Surround `train` with `before_training`. It is put on the trainer's own class, outside a subclass's `train`."""
     call: Callable[[], Any] = functools.partial(original, trainer, *args, **kw)
-    for surround in before_training if type(trainer).train is cls.train else ():
-        call = functools.partial(surround, trainer, call)
+    if type(trainer).train is cls.train:
+        for surround in before_training:
+            call = functools.partial(surround, trainer, call)
     return call()
 
 

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from hf_ddp_ext.errors import SetupError
 
-_EXPORTED = re.compile(rb"^get_ipython\(\)\.|^# In\[.*\b(get_ipython|display)\(", re.MULTILINE | re.DOTALL)
 _INSTALL = re.compile(
     r"(^|[;&|])\s*(sudo\s+|\w+=\S*\s+|\S+\s+-m\s+|uv\s+)*(\S*/)?(pip[\d.]*|uv|conda|(micro)?mamba|apt|apt-get)\s+"
     r"(-\S+\s+)*(install|uninstall|add|remove|update|upgrade|sync)\b"
@@ -35,7 +34,14 @@ class Cell(NamedTuple):
 
 def is_notebook(path: Path) -> bool:
     """Tell whether a file needs IPython to run."""
-    return _is_json(path) or (path.suffix == ".py" and bool(_EXPORTED.search(path.read_bytes())))
+    if path.suffix != ".py":
+        return _is_json(path)
+    text = path.read_bytes()
+    lacks_display = re.search(rb"(?<![\w.])display\(", text) and not re.search(rb"(def|import) .*\bdisplay\b", text)
+    # A script that only asks whether it runs in a notebook has no such line at its top level.
+    return b"\nget_ipython()." in b"\n" + text or (
+        b"# In[" in text and bool(lacks_display or b"get_ipython()." in text)
+    )
 
 
 def _is_json(path: Path) -> bool:
@@ -70,8 +76,10 @@ def _cell_texts(path: Path) -> dict[str, str]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as that a cell has no id
             cells = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4).cells
+        if unknown := {cell.cell_type for cell in cells} - {"code", "markdown", "raw"}:
+            raise ValueError(f"it has a cell of the type {unknown.pop()!r}")
         return {f"{path}, cell {n}": cell.source for n, cell in enumerate(cells, 1) if cell.cell_type == "code"}
-    except (ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
+    except (ValueError, AttributeError, TypeError, AssertionError, nbformat.ValidationError) as error:
         raise SetupError(
             f"{path.name} cannot be read as a notebook ({error!s:.200}). Open it in Jupyter, and save it again."
         ) from None

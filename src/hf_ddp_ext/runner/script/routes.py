@@ -224,12 +224,13 @@ class Routes:
         is_listed = _is_number(own) and (cls.__name__ in self._own_classes or field in names)
         return self._offer(FIELD, (given or names)[0], own, place) if given or is_listed else own
 
-    def own_class(self, cls: type[Any]) -> type:
+    def own_class(self, cls: object) -> object:
         """Decorate a class of the script. One that extends a library's class, such as a model, holds no settings."""
-        self._own_classes.add(cls.__name__)
-        bases = {each.__name__ for each in cls.__mro__[:-1]}
-        if self._fields_of(cls.__name__) or dataclasses.is_dataclass(cls) or bases <= self._own_classes:
-            self.config_class(cls)
+        if isinstance(cls, type):  # another decorator may have put something else in its place
+            self._own_classes.add(cls.__name__)
+            bases = {each.__name__ for each in cls.__mro__[:-1]}
+            if self._fields_of(cls.__name__) or dataclasses.is_dataclass(cls) or bases <= self._own_classes:
+                self._watch_class(cls)
         return cls
 
     # Fields.
@@ -262,9 +263,9 @@ class Routes:
     def _look_for_class(self, name: str, module: ModuleType) -> None:
         cls = getattr(sys.modules[module.__name__], name, None)  # transformers puts a lazy module in its own place
         if isinstance(cls, type) and name not in self._own_classes and not hasattr(cls.__init__, ROUTES):  # type: ignore[misc]
-            self.config_class(cls)
+            self._watch_class(cls)
 
-    def config_class(self, cls: type[Any]) -> None:
+    def _watch_class(self, cls: type[Any]) -> None:
         """Give a class's attributes their values, and watch its constructor."""
         if _is_arguments(cls):
             return

@@ -1,4 +1,4 @@
-"""What can be read from a script's text without running it."""
+"""What can be read from a script's text without running it, and the places in that text."""
 
 import ast
 import inspect
@@ -28,6 +28,7 @@ class Source:
         self._script = script
         self._folder = os.path.join(os.getcwd(), "")
         self._installs: list[str] = []
+        self._lines_in_calls: dict[tuple[str, int], dict[object, int]] = {}
         waiting = [self.main] if self.main else []
         while waiting and len(self.trees) < _MOST_MODULES:
             path = waiting.pop()
@@ -76,14 +77,10 @@ class Source:
             frame = frame.f_back
         if frame is None:
             return {}
-        filename, line = frame.f_code.co_filename, frame.f_lineno
-        nodes = list(ast.walk(self.parts[filename]))
-        calls = [node for node in nodes if isinstance(node, ast.Call) and node.lineno == line]
-        keywords = [keyword for call in calls for keyword in call.keywords]
-        unpacked = {ast.unparse(keyword.value) for keyword in keywords if keyword.arg is None}
-        dicts = [it.value for it in nodes if isinstance(it, ast.Assign) and ast.unparse(it.targets[0]) in unpacked]
-        lines = {name: at for each in [*dicts, *reversed(calls)] for name, at in _named_lines(each).items()}
-        return {field: self.place(filename, lines.get(field, line)) for field in fields}
+        filename, line = at = frame.f_code.co_filename, frame.f_lineno
+        if at not in self._lines_in_calls:  # a script may build an object for each of its rows
+            self._lines_in_calls[at] = _lines_in_call(self.parts[filename], line)
+        return {field: self.place(filename, self._lines_in_calls[at].get(field, line)) for field in fields}
 
     def imports(self) -> dict[str, list[str]]:
         """Return each module that is imported, with the names that are taken from it."""
@@ -154,6 +151,15 @@ class Source:
 
 def _has_keyword(call: ast.Call, name: str) -> bool:
     return any(keyword.arg == name for keyword in call.keywords)
+
+
+def _lines_in_call(tree: ast.Module, line: int) -> dict[object, int]:
+    """Return the line of each keyword of the calls that begin in a line, also of those in a dict that they unpack."""
+    nodes = list(ast.walk(tree))
+    calls = [node for node in nodes if isinstance(node, ast.Call) and node.lineno == line]
+    unpacked = {ast.unparse(keyword.value) for call in calls for keyword in call.keywords if keyword.arg is None}
+    dicts = [node.value for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in unpacked]
+    return {name: at for each in [*dicts, *reversed(calls)] for name, at in _named_lines(each).items()}
 
 
 def _named_lines(node: ast.expr) -> dict[object, int]:

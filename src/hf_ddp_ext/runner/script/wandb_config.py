@@ -104,7 +104,7 @@ class WandbConfig:
         original(summary, data)
 
     def _note_logged(self, data: Mapping[str, object]) -> None:
-        """What Trainer's own callback logs is left out, since it does not say which data was evaluated."""
+        """Pass on the numbers that the script logs. Those of Trainer's callback do not say which data they are for."""
         if _is_from_script() and isinstance(data, Mapping):
             numbers = {
                 name: value for name, value in data.items() if isinstance(value, Real) or getattr(value, "ndim", 1) == 0
@@ -121,7 +121,7 @@ def _is_from_script() -> bool:
 
 
 def _nested(values: Mapping[str, Value]) -> dict[str, Any]:
-    """A name with dots may be a key of its own, or stand for nested parameters, so it is given in both forms."""
+    """Return the values with each dotted name in two forms: as a key of its own, and as nested parameters."""
     result: dict[str, Any] = dict(values)
     for name, value in values.items():
         *parents, last = name.split(".")
