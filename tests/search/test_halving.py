@@ -117,20 +117,26 @@ def test_wave_sizes():
     [
         (80, 0, range(0), [10, 20, 40]),
         (24, 0, range(4, 24, 4), [4, 8, 12]),
-        (100, 20, range(10, 100, 10), [10, 30, 50]),
+        (100, 20, range(10, 100, 10), [30, 40, 60]),
+        (96, 48, range(0), [40, 48, 64]),
         (90, 0, range(30, 90, 30), [12, 30, 60]),
-        (10, 50, range(0), [2, 3, 5]),
+        (10, 50, range(0), [4, 5, 7]),
         (1, 0, range(0), [0, 0, 0]),
     ],
 )
-def test_rungs_lie_before_the_end_and_move_to_near_evaluations(total, warmup, evaluations, steps):
+def test_rungs_lie_after_a_short_warm_up_and_move_to_near_evaluations(total, warmup, evaluations, steps):
     assert place_rungs(Training(total, warmup, evaluations)) == steps
 
 
 def test_under_early_stopping_rungs_count_evaluations_unless_the_limit_is_nearer():
-    assert place_rungs(Training(10_000, 100, range(50, 10_000, 50), stops_early=True)) == [300, 500, 900]
+    assert place_rungs(Training(10_000, 100, range(50, 10_000, 50), stops_early=True)) == [500, 700, 900]
     assert place_rungs(Training(80, 0, range(10, 80, 10), stops_early=True)) == [10, 20, 40]
 
 
-def test_a_wave_of_format_2_keeps_its_rungs():
-    assert place_rungs(Training(100, 20, range(10, 100, 10), stops_early=True), version=2) == [30, 40, 60]
+@pytest.mark.parametrize(("version", "steps"), [(2, [480, 550, 700]), (3, [130, 250, 500])])
+def test_a_wave_of_an_earlier_version_keeps_its_rungs(version, steps):
+    assert place_rungs(Training(1000, 400, range(10, 1000, 10), stops_early=True), version=version) == steps
+
+
+def test_a_wave_of_version_3_keeps_its_rungs_under_early_stopping():
+    assert place_rungs(Training(10_000, 100, range(50, 10_000, 50), stops_early=True), version=3) == [300, 500, 900]

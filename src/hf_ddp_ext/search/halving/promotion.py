@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 FRACTIONS = (1 / 8, 1 / 4, 1 / 2)
-"""Where the rungs lie in a training."""
+"""Where the rungs lie in the part of a training that follows the warm-up."""
 RUNGS = len(FRACTIONS)
 """It is also the number of the last rung, which is the end of the training."""
 SMALLEST_WAVE = 12

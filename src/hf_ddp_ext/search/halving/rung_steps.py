@@ -5,10 +5,27 @@ from typing import NamedTuple
 
 from hf_ddp_ext.search.halving.promotion import FRACTIONS
 
-VERSION = 3
-"""A wave keeps the rules that it began with, so that its scores can be compared. Those of 2 skip the warm-up."""
+VERSION = 4
+"""A wave keeps the rules that it began with, so that its scores can be compared."""
 _SNAP_RATIO = 1.5
-_EVALUATIONS_IF_STOPPED_EARLY = 32
+
+
+class _Rules(NamedTuple):
+    """What differs between the versions."""
+
+    skipped: float
+    """The rungs lie after the warm-up, or after this part of the training if the warm-up is longer.
+
+    Early in a warm-up the highest rate leads, since it has yet to reach the size at which it does harm.
+    """
+    latest: tuple[int, ...] | None
+    """Under early stopping, each rung comes within so many evaluations after the warm-up.
+
+    Such a run ends soon after its best score, and a low rate that ends best is still far behind after four.
+    """
+
+
+_RULES = {2: _Rules(1, None), 3: _Rules(0, (4, 8, 16)), VERSION: _Rules(1 / 3, (8, 12, 16))}
 
 
 class Training(NamedTuple):
@@ -24,12 +41,13 @@ class Training(NamedTuple):
 def place_rungs(training: Training, always_snap: bool = False, version: int = VERSION) -> list[int]:
     """Return the step of each rung. A rung moves to one of the user's evaluations if one is near."""
     total, warmup, evaluations, stops_early = training
-    start = min(warmup, total - 1) if version < VERSION else 0
+    rules = _RULES[version]
+    start = min(warmup, int(rules.skipped * total), total - 1)
     steps = []
-    for fraction in FRACTIONS:
+    for rung, fraction in enumerate(FRACTIONS):
         step = min(total - 1, start + math.ceil(fraction * (total - start)))
-        if stops_early and evaluations and version == VERSION:
-            step = min(step, warmup + math.ceil(fraction * _EVALUATIONS_IF_STOPPED_EARLY) * evaluations.step)
+        if stops_early and evaluations and rules.latest:
+            step = min(step, warmup + rules.latest[rung] * evaluations.step)
         before = step // evaluations.step * evaluations.step
         nearby = (before, before + evaluations.step, evaluations.start)
         ratios = {
