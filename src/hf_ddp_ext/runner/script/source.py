@@ -97,27 +97,6 @@ class Source:
         found = {getattr(node, field, None) for node in self._nodes for field in ("id", "attr", "value")}
         return {word for word in found if isinstance(word, str) and len(word) < 100}
 
-    def calls(self, *names: str, with_arguments: bool = False) -> bool:
-        """Tell whether it calls a method of one of these names."""
-        calls = [node for node in self._nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in names]
-        return any(not with_arguments or call.args or _has_keyword(call, "eval_dataset") for call in calls)
-
-    def texts_given_to(self, *names: str) -> set[str]:
-        """Return the texts in the arguments of these functions, and in the variables that those are made of."""
-        calls = [node for node in self._nodes if isinstance(node, ast.Call)]
-        wanted = [call for call in calls if getattr(call.func, "attr", getattr(call.func, "id", "")) in names]
-        parts = [part for call in wanted for each in (*call.args[:2], *call.keywords) for part in ast.walk(each)]
-        assignments = [node for node in self._nodes if isinstance(node, ast.Assign)]
-        for _ in range(2):
-            used = {part.id for part in parts if isinstance(part, ast.Name)}
-            values = [each.value for each in assignments if getattr(each.targets[0], "id", "") in used]
-            # A call such as TrainingArguments("out") is no path, although it holds one.
-            paths = [
-                each for each in values if not isinstance(each, ast.Call) or "path" in ast.unparse(each.func).lower()
-            ]
-            parts += [part for value in paths for part in ast.walk(value)]
-        return {part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)}
-
     @property
     def parses_flags_unseen(self) -> bool:
         """Whether it reads its command line, but not through argparse, whose flags we could look at."""
@@ -147,10 +126,6 @@ class Source:
         texts = [node.value for node in constants if isinstance(node.value, str)]
         pattern = re.compile(rf"(?<!\w){re.sub('[-_]', '[-_]', name.replace('.', '[.]'))}(?!\w)")
         return name.replace("-", "_") in known or any(map(pattern.search, texts))
-
-
-def _has_keyword(call: ast.Call, name: str) -> bool:
-    return any(keyword.arg == name for keyword in call.keywords)
 
 
 def _lines_in_call(tree: ast.Module, line: int) -> dict[object, int]:
