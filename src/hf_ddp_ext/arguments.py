@@ -94,7 +94,7 @@ def _is_importable_subclass(cls: type) -> bool:
 
 def post_init(args: TrainingArguments, stock: Callable[[], None]) -> None:
     """Join the other ranks, and then call `stock`, which is the arguments' own `__post_init__`."""
-    contract.check()
+    contract.refuse_old_version()
     _validate(args)
     try:
         requested = args.ddp_backend

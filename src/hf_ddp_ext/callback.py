@@ -106,6 +106,7 @@ def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwa
                 "or `hf-ddp sweep`, which reads the sweep files of Weights & Biases. See docs/scripts.md."
             )
         return stock(*args, **kwargs)
+    contract.require(contract.Feature.SEARCH, contract.Feature.TRIALS)
     if worker.in_worker():
         worker.keep_study(options)
 
@@ -122,7 +123,7 @@ def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwa
 
 @functools.cache
 def install() -> None:
-    contract.check()
+    contract.refuse_old_version()
     apply_for_good(Trainer, "hyperparameter_search", _for_our_trainers(_search))
     apply_for_good(Trainer, "train", _for_our_trainers(_train))
     apply_for_good(Trainer, "training_step", _for_our_trainers(calls.training_step))
@@ -131,7 +132,8 @@ def install() -> None:
     apply_for_good(Trainer, "evaluation_loop", _for_our_trainers(calls.evaluation_loop))
     apply_for_good(Trainer, "save_model", _for_our_trainers(calls.save_model))
     apply_for_good(Trainer, "push_to_hub", hub_push.push)
-    apply_for_good(Trainer, "_push_from_checkpoint", hub_push.push)
+    if not contract.problems(contract.Feature.PUSHING):  # otherwise train() refuses to push
+        apply_for_good(Trainer, "_push_from_checkpoint", hub_push.push)
     apply_for_good(torch, "save", hub_push.save_without_token)
 
 

@@ -1,7 +1,8 @@
 """The table of every function of another library that this package replaces, in the order in which a run meets them.
 
 A row names our function as `module.function`, what it replaces, for how long, and why. `Patcher.apply` refuses a
-function that has no row. Our function gets the original one first, and then the call's arguments.
+function that has no row. Our function gets the original one first, and then the call's arguments. A row whose reason
+begins with "Set:" names instead the function that puts a replacement there by itself.
 """
 
 from enum import Enum
@@ -34,7 +35,7 @@ HUB_WRITES = (
 )
 PATCHES: dict[Lifetime, list[Patch]] = {
     Lifetime.PROCESS: [
-        # These call straight through for a trainer that has no callback of ours and is in no trial.
+        # These seven call straight through for a trainer that has no callback of ours and is in no trial.
         Patch("callback._search", "Trainer.hyperparameter_search", "Stock's search hangs when a trial is pruned."),
         Patch("callback._train", "Trainer.train", "A callback can neither see its trainer nor catch an exception."),
         Patch("calls.training_step", "Trainer.training_step", "Tells Trainer's backward pass from a subclass's."),
@@ -42,12 +43,16 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("calls.predict", "Trainer.predict", "A call on some ranks only must be named."),
         Patch("calls.evaluation_loop", "Trainer.evaluation_loop", "Stock repeats rows, and averages them in."),
         Patch("calls.save_model", "Trainer.save_model", "A sharded model saved on some ranks only must be named."),
-        # These apply to every trainer.
+        # These act for every trainer.
         Patch("hub_push.push", "Trainer.push_to_hub", "Stock would upload reports, studies and paused states."),
         Patch("hub_push.push", "Trainer._push_from_checkpoint", "The same, during training."),
         Patch("hub_push.save_without_token", "torch.save", "A push would publish the token in training_args.bin."),
         Patch("optimization._install_first", "Trainer.__init__", "Any trainer in an objective is part of its trial."),
         Patch("state.wait_on_own_device", "PartialState.wait_for_everyone", "It takes the local rank for the device."),
+        # Parts of Python itself, and of torch's launcher.
+        Patch("signals.hide_traceback", "sys.excepthook", "Set: after Ctrl-C, one report stands for all tracebacks."),
+        Patch("patching._AfterImport.find_spec", "loader.exec_module", "Set: patches a module once it is imported."),
+        Patch("launch._work_without_libuv", "module.TCPStore", "Set: Windows builds lack the store that it asks for."),
         # These call straight through outside a trial.
         Patch("optimization._keep_batch", "TrainingArguments.__post_init__", "A group keeps the job's global batch."),
         Patch("logger_runs._start_wandb", "wandb.init", "A trial has one run, however often it pauses."),
@@ -104,6 +109,7 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("progress.Progress._show_warning", "warnings.showwarning", "A warning must not garble the bar."),
         Patch("progress.Progress._above_the_bar", "handler.emit", "Nor must a log line."),
         Patch("trial_arguments.TrialValues.build_model", "trainer.call_model_init", "It must get the trial's values."),
+        Patch("compat.replace_backend", "storage._backend", "Set: a journal must outlive a torn line."),
         Patch("objective.Objective.set_up", "trainer._hp_search_setup", "Stock would truncate the values."),
         Patch("objective.Objective.report", "trainer._report_to_hp_search", "All ranks must prune together."),
         Patch("objective.Objective.keep_best", "trainer._determine_best_metric", "The best evaluation may count."),
@@ -135,7 +141,10 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("resuming.Resumption.load_rng_state", "trainer._load_rng_state", "The loader must be in place first."),
         Patch("ddp.Reducer._register_hook", "wrapper.register_comm_hook", "A reducer accepts only one hook."),
         Patch("ddp.Reducer._register_builtin", "wrapper._register_builtin_comm_hook", "The same, for torch's own."),
+        Patch("sharding.renew_deepspeed", "trainer.hp_space", "Set: stock's set-up of a trial must draw nothing."),
         # A step.
+        Patch("ddp.Reducer.silence_forward", "wrapper.reducer", "Set: it is prepared at backward instead."),
+        Patch("ddp.Reducer.silence_forward", "wrapper.will_sync_module_buffers", "Set: forward must send nothing."),
         Patch("loop.TrainingLoop.next_batches", "trainer.get_batch_samples", "Ranks must know each other's counts."),
         Patch("loop.TrainingLoop.training_step", "trainer.training_step", "Weights each batch by its share."),
         Patch("step._MicroStep.compute_loss", "trainer.compute_loss", "It may divide by the accumulation itself."),

@@ -10,6 +10,7 @@ from itertools import chain
 from types import ModuleType
 from typing import Any
 
+from hf_ddp_ext.errors import UnsupportedVersion
 from hf_ddp_ext.patches import PATCHES
 
 _MISSING = object()
@@ -25,8 +26,15 @@ _LISTED = {
 class Patcher(ExitStack):
     """Changes to single objects that are undone on leaving. They sit outside any subclass's overrides."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.awaited: set[str] = set()
+        """The targets that were given to `expect`, and have not been called since."""
+
     def set(self, owner: object, name: str, value: object) -> None:
-        """Give an attribute another value. To replace a function, use `apply`."""
+        """Give an attribute another value. A private one must exist. To replace a function, use `apply`."""
+        if name.startswith("_") and not hasattr(owner, name):
+            raise UnsupportedVersion(f"{getattr(owner, '__name__', type(owner).__name__)}.{name} is gone.")
         before = vars(owner).get(name, _MISSING)
         setattr(owner, name, value)
         if before is not _MISSING:
@@ -40,6 +48,17 @@ class Patcher(ExitStack):
         """Put `function` in place of the one at `target`, a dotted path from `owner`. It gets the original first."""
         holder, name = _place(owner, target, function)
         self.set(holder, name, _replacement(holder, name, function))
+
+    def expect(self, owner: object, target: str, function: Function) -> None:
+        """Do what `apply` does, and keep the target in `awaited` until its first call."""
+        holder, name = _place(owner, target, function)
+
+        def noting(*args: object, **kwargs: object) -> object:
+            self.awaited.discard(target)
+            return function(*args, **kwargs)
+
+        self.awaited.add(target)
+        self.set(holder, name, _replacement(holder, name, noting))
 
 
 def apply_for_good(owner: object, target: str, function: Function) -> None:

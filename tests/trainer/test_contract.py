@@ -1,5 +1,8 @@
 """What we assume of private parts of other libraries. CI runs this on the oldest and the newest versions."""
 
+import ast
+import inspect
+import re
 from functools import partial, reduce
 from importlib import import_module
 from pathlib import Path
@@ -7,15 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate.state import GradientState
-from transformers import Trainer
 
 import toys
 from hf_ddp_ext import patches
 from hf_ddp_ext.distributed import compat as c10d
-from hf_ddp_ext.errors import UnsupportedVersion
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat as optuna_compat
-from hf_ddp_ext.trainer.compat import contract, loaders
+from hf_ddp_ext.trainer.compat import contract, loaders, weight_names
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.compat.ddp import Reducer
 from hf_ddp_ext.trainer.compat.loaders import Sharing
@@ -41,23 +42,26 @@ def test_each_row_of_the_patch_table_names_one_function(name):
 
 
 def test_everything_we_need_is_there():
-    assert list(contract.problems()) == []
+    import_module("datasets.iterable_dataset")
+    assert contract.problems(*contract.Feature) == []
 
 
-@pytest.mark.parametrize(
-    ("name", "replacement", "expected"),
-    [
-        ("_maybe_log_save_evaluate", None, "agreed decisions: Trainer._maybe_log_save_evaluate is gone"),
-        ("_report_to_hp_search", lambda self, metrics: None, "hyperparameter search: .* no longer takes"),
-    ],
-)
-def test_a_change_is_reported_at_start_up_with_its_feature(ranks, name, replacement, expected):
-    def body(rank):
-        setattr(Trainer, name, replacement)
-        with pytest.raises(UnsupportedVersion, match=f"(?s){expected}.*It works with transformers 4.57"):
-            toys.arguments()
-
-    ranks.run(body, 1)
+def test_each_private_attribute_whose_loss_would_be_silent_is_in_the_contract():
+    """Those are the ones that are set, or read with a default. Those of torch's reducer and DeepSpeed have labs."""
+    silent = set()
+    for module in (internals, loaders, weight_names):
+        for node in ast.walk(ast.parse(inspect.getsource(module))):
+            if (
+                isinstance(node, ast.Attribute)
+                and isinstance(node.ctx, ast.Store)
+                and ast.unparse(node.value) != "self"
+            ):
+                silent.add(node.attr)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("getattr", "hasattr", ".pop", ".get")):
+                silent.update(each.value for each in node.args if isinstance(each, ast.Constant))
+    needs = [need for needs in contract.NEEDS.values() for need in needs if isinstance(need, contract.Attributes)]
+    listed = {name for need in needs for name in need.names.split()}
+    assert {name for name in silent if re.match("_[a-z]", str(name))} - listed == set()
 
 
 def test_stock_trainer_calls_the_hooked_methods_in_this_order(ranks):
@@ -91,7 +95,7 @@ def test_the_plan_has_epochs_first_and_steps_last(ranks):
             stock.train()
         return plans[0]
 
-    plan = contract.as_plan(ranks.agreed(body, 1))
+    plan = internals.TrainingPlan(*ranks.agreed(body, 1))
     assert (plan.epochs, plan.steps_per_epoch, plan.batches_per_epoch, plan.max_steps) == (3, 5, 10, 15)
 
 

@@ -13,7 +13,8 @@ from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import strategies
-from hf_ddp_ext.trainer.compat import loaders
+from hf_ddp_ext.trainer.compat import contract, loaders
+from hf_ddp_ext.trainer.compat.contract import Feature
 from hf_ddp_ext.trainer.evaluation.loop import Evaluation
 from hf_ddp_ext.trainer.evaluation.metrics import Metrics, SharedMetrics, noting_batch_losses, share_metrics
 from hf_ddp_ext.trainer.session import Resume, TrainerSession
@@ -38,7 +39,11 @@ def call(trainer: Trainer, name: str) -> Iterator[Job]:
     trial = TrainerSession.of(trainer).trial
     job = job_for(trainer.args, trial.root if trial else None)
     masking.remember(vars(trainer.args))
+    if job.rank == 0:
+        contract.note_new_versions()
     with job.call(name):
+        if trial:
+            contract.require(Feature.TRIALS)
         builds_a_model = trainer.model_init is not None and name in ("train()", "hyperparameter_search()")
         strategies.choose(trainer, job.group).check_usable(builds_a_model)
         with trial.in_call() if trial else nullcontext():
@@ -51,13 +56,18 @@ def train(
     resume_from_checkpoint: Resume = None,
     trial: object = None,
     ignore_keys_for_eval: list[str] | None = None,
+    *rest: object,
     **options: object,
 ) -> TrainOutput:
+    def run(checkpoint: str | None) -> TrainOutput:
+        return stock(checkpoint, trial, ignore_keys_for_eval, *rest, **options)
+
     hooks = TrainerSession.of(trainer).trial
     with call(trainer, "train()") as job:
+        contract.require_for_training(trainer.args)
         training = TrainCall(strategies.choose(trainer, job.group), job, trial, ignore_keys_for_eval)
         with hooks.in_training(resume_from_checkpoint) if hooks else nullcontext(resume_from_checkpoint) as resume:
-            return training.run(lambda checkpoint: stock(checkpoint, trial, ignore_keys_for_eval, **options), resume)
+            return training.run(run, resume)
 
 
 def training_step(trainer: Trainer, stock: Callable[..., torch.Tensor], *args: object, **kw: object) -> torch.Tensor:
@@ -106,11 +116,14 @@ def evaluation_loop(
     prediction_loss_only: bool | None = None,
     ignore_keys: list[str] | None = None,
     metric_key_prefix: str = "eval",
+    *rest: object,
+    **options: object,
 ) -> EvalLoopOutput:
     def loop(loader: loaders.Loader) -> EvalLoopOutput:
-        return stock(loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        return stock(loader, description, prediction_loss_only, ignore_keys, metric_key_prefix, *rest, **options)
 
     with call(trainer, "evaluation_loop()") as job:
+        contract.require(Feature.EVALUATION)
         TrainerSession.of(trainer).evaluations += 1
         strategy = strategies.choose(trainer, job.group)
         if strategy.manages_batches:

@@ -13,14 +13,22 @@ from transformers import Trainer
 
 if TYPE_CHECKING:
     from hf_ddp_ext.trainer.checkpoint.resume_state import LoaderState
-    from hf_ddp_ext.trainer.data.batch_iterator import BatchIterator
     from hf_ddp_ext.trainer.data.reading import Reader
     from hf_ddp_ext.trainer.evaluation.eval_tallies import BatchMean
-    from hf_ddp_ext.trainer.strategies import Strategy
 
 _ATTRIBUTE = "_hf_ddp_ext_session"
 
 Resume = str | Path | bool | None
+
+
+class Epochs(Protocol):
+    """What a trial may ask about the training data."""
+
+    @property
+    def steps_per_epoch(self) -> int | None: ...
+    @property
+    def epoch_is_over(self) -> bool: ...
+    def can_deal_again(self) -> bool: ...
 
 
 class StepHooks(Protocol):
@@ -30,9 +38,7 @@ class StepHooks(Protocol):
 
     @property
     def is_due(self) -> bool: ...
-    def begin(
-        self, strategy: "Strategy", batches: "BatchIterator", trial: object, ignore_keys: list[str] | None
-    ) -> None: ...
+    def begin(self, trainer: Trainer, batches: Epochs, trial: object, ignore_keys: list[str] | None) -> None: ...
     def see(self, loss: torch.Tensor, has_labels: bool) -> None: ...
     def before_acting(self) -> None: ...
     def after_acting(self, has_checkpoint: bool, epoch_has_ended: bool) -> None: ...
@@ -115,7 +121,8 @@ class TrainerSession:
     @classmethod
     def start_anew(cls, trainer: Trainer) -> "TrainerSession":
         """Forget all that was known, as a search does for each trial's model."""
-        session = vars(trainer)[_ATTRIBUTE] = cls(weakref.ref(trainer))
+        session = cls(weakref.ref(trainer))
+        vars(trainer)[_ATTRIBUTE] = session
         return session
 
     def state_dict(self) -> dict[str, Any]:

@@ -22,11 +22,11 @@ from hf_ddp_ext.search.halving.promotion import RUNGS
 from hf_ddp_ext.search.halving.rung_steps import Training
 from hf_ddp_ext.search.messages import RungReached, Segment
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused
+from hf_ddp_ext.trainer import strategies
 from hf_ddp_ext.trainer.compat import state as internals
-from hf_ddp_ext.trainer.data.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.data.random_state import RandomState
 from hf_ddp_ext.trainer.evaluation.metrics import Metrics
-from hf_ddp_ext.trainer.strategies import Strategy
+from hf_ddp_ext.trainer.session import Epochs
 from hf_ddp_ext.trainer.training import by_length
 from hf_ddp_ext.trials import scores
 
@@ -57,16 +57,16 @@ class Rungs:
         self._tried: int | None = None
         self.may_cut_batches = False
 
-    def begin(self, strategy: Strategy, batches: BatchIterator, trial: object, ignore_keys: list[str] | None) -> None:
+    def begin(self, trainer: Trainer, batches: Epochs, trial: object, ignore_keys: list[str] | None) -> None:
         """Collective, when Trainer has planned its steps and loaded any checkpoint."""
-        trainer = strategy.trainer
+        strategy = strategies.choose(trainer, self._active.job.group)
         self._batches = batches
         self._trainer = trainer
         args = trainer.args
         state = trainer.state
         self._trial = trial
         self._ignore_keys = ignore_keys
-        self._can_widen = batches.data.can_deal_again() and not strategy.is_sharded and self._active.may_widen
+        self._can_widen = batches.can_deal_again() and not strategy.is_sharded and self._active.may_widen
         interval = {"steps": state.eval_steps, "epoch": batches.steps_per_epoch}.get(args.eval_strategy) or 0
         delay = (args.eval_delay or 0) / (interval if args.eval_strategy == "steps" else 1)
         first = max(1, math.ceil(delay)) * interval

@@ -15,6 +15,7 @@ from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.checkpoint import checkpoint_files, weights
 from hf_ddp_ext.trainer.checkpoint.checkpoints import STAGING, STATE_FILE, step_of
 from hf_ddp_ext.trainer.checkpoint.resume_state import ResumeState
+from hf_ddp_ext.trainer.compat import contract
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.strategies import Strategy
 
@@ -25,12 +26,14 @@ class CheckpointWriter:
     """Lets Trainer write one checkpoint into a hidden folder, which gets its real name once all ranks are done."""
 
     def __init__(self, strategy: Strategy, trial: object) -> None:
+        contract.require(contract.Feature.CHECKPOINTS)
         self._strategy = strategy
         self._trainer = strategy.trainer
         self._group = strategy.group
         self._run_dir = internals.run_dir(self._trainer, trial)
         self.final = Path(self._run_dir, f"checkpoint-{self._trainer.state.global_step}")
-        self._staging = self._hidden = self.final.with_name(STAGING)
+        self._hidden = self.final.with_name(STAGING)
+        self._staging = self._hidden
         if models.overrides(self._trainer, "save_model", "_save"):  # it may read the step from the folder's name
             self._staging = self._hidden / self.final.name
         self._owns_folder = False
@@ -46,14 +49,15 @@ class CheckpointWriter:
                 self._claim()
             if self._trainer.args.should_save and not self._strategy.is_sharded:
                 weights.save_beside_adapters(self._trainer.model, self._staging)
-            patcher.apply(self._trainer, "save_model", self.write_and_wait)
-            patcher.apply(self._trainer, "_save_rng_state", self.write_and_wait)
-            patcher.apply(self._trainer, "_save_optimizer_and_scheduler", self.write)
+            patcher.expect(self._trainer, "save_model", self.write_and_wait)
+            patcher.expect(self._trainer, "_save_rng_state", self.write_and_wait)
+            patcher.expect(self._trainer, "_save_optimizer_and_scheduler", self.write)
             patcher.apply(self._trainer, "_save_scaler", self.write)
-            patcher.apply(self._trainer, "state.save_to_json", self.commit)
+            patcher.expect(self._trainer, "state.save_to_json", self.commit)
             if not self._strategy.is_sharded:
                 patcher.apply(self._trainer, "_save", self.write_weights)
             write()
+        self._check_hooks(patcher.awaited)
         self._note_best()
         self._group.barrier("the end of a checkpoint")
         _move_files(self._staging, self.final)  # what ranks wrote on hosts that keep no checkpoint
@@ -61,6 +65,16 @@ class CheckpointWriter:
             self._group.barrier("the end of a checkpoint")
             if self._owns_folder:
                 _move_beside(self._hidden)
+
+    def _check_hooks(self, awaited: set[str]) -> None:
+        """Raise if Trainer has written a part of the checkpoint by another way than ours."""
+        args = self._trainer.args
+        if args.save_only_model:
+            awaited -= {"_save_optimizer_and_scheduler", "_save_rng_state"}
+        if not args.should_save:
+            awaited -= {"state.save_to_json"}
+        if contract.is_stock(self._trainer, "_save_checkpoint"):
+            contract.require_called(contract.Feature.CHECKPOINTS, awaited)
 
     @contextmanager
     def _naming_a_full_disk(self) -> Iterator[None]:
@@ -94,16 +108,16 @@ class CheckpointWriter:
             kwargs["state_dict"] = weights.storable(trainer.model)
         original(*args, **kwargs)
 
-    def commit(self, original: Callable[[str], None], json_path: str) -> None:
+    def commit(self, original: Callable[..., None], json_path: str, *args: object, **kwargs: object) -> None:
         self._note_best()
         if Path(json_path).parent != self.final:
-            original(json_path)
+            original(json_path, *args, **kwargs)
         elif self._owns_folder or self._claim():
             checkpoint_files.write_list(self._staging)
             with Patcher() as patcher:  # a pause or a SIGTERM must not fail on a metric that is an array
                 history = json.dumps(self._trainer.state.log_history, default=as_json)
                 patcher.set(self._trainer.state, "log_history", json.loads(history))
-                original(str(self._staging / STATE_FILE))
+                original(str(self._staging / STATE_FILE), *args, **kwargs)
             _rename(self._staging, self.final)
 
     def _claim(self) -> bool:

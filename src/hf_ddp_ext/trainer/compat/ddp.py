@@ -53,7 +53,7 @@ class Reducer:
     def silence_forward(self, patcher: Patcher) -> None:
         """Until `patcher` closes, DDP's forward starts no collective and only records its requests.
 
-        These two have no row in `patches.py`, because torch.compile would trace into a function of ours.
+        Both get built-in callables, because torch.compile would trace into a function of ours.
         """
         patcher.set(self.wrapper, "reducer", self._recorder)
         patcher.set(self.wrapper, "will_sync_module_buffers", bool)

@@ -1,4 +1,7 @@
-"""Reading and setting the private state of Trainer and accelerate."""
+"""Reading and setting the private state of Trainer and accelerate.
+
+`contract.py` lists each attribute that is set here, or read with a default, since its rename would raise nothing.
+"""
 
 import functools
 import inspect
@@ -40,11 +43,11 @@ def use_own_device_in_barriers() -> None:
     apply_for_good(PartialState, "wait_for_everyone", wait_on_own_device)
 
 
-def wait_on_own_device(original: Callable[[PartialState], None], state: PartialState) -> None:
+def wait_on_own_device(original: Callable[..., None], state: PartialState, *args: object, **kwargs: object) -> None:
     if state.device.type == "cuda" and state.use_distributed:
         torch.distributed.barrier(device_ids=[torch.cuda.current_device()])
     else:
-        original(state)
+        original(state, *args, **kwargs)
 
 
 def unwrap(trainer: Trainer) -> None:
@@ -209,9 +212,12 @@ def _save_nothing(original: object) -> None:
 def release_model(trainer: Trainer) -> None:
     """Drop each reference that Trainer holds to the model and its optimizer, without a garbage collection."""
     for owner in (trainer, trainer.callback_handler):
-        owner.model = owner.optimizer = owner.lr_scheduler = None
+        owner.model = None
+        owner.optimizer = None
+        owner.lr_scheduler = None
     trainer.model_wrapped = None
-    trainer.callback_handler.train_dataloader = trainer.callback_handler.eval_dataloader = None
+    trainer.callback_handler.train_dataloader = None
+    trainer.callback_handler.eval_dataloader = None
     trainer.is_in_train = False
     trainer._trial = None
     trainer.current_flos = 0
@@ -254,7 +260,9 @@ def follow_arguments(trainer: Trainer, changed: set[str]) -> None:
 def adopt_model(trainer: Trainer, model: nn.Module) -> None:
     if trainer.place_model_on_device:
         trainer._move_model_to_device(model, trainer.args.device)
-    trainer.model = trainer.model_wrapped = trainer.callback_handler.model = model
+    trainer.model = model
+    trainer.model_wrapped = model
+    trainer.callback_handler.model = model
 
 
 def align_special_tokens(trainer: Trainer) -> None:
@@ -295,8 +303,10 @@ def isolate_loggers(trainer: Trainer, patcher: Patcher, tensorboard_folder: Call
             patcher.callback(_close_writer, callback)
 
 
-def _write_into(folder: Callable[[str | None], str], original: Callable[..., object], log_dir: str | None) -> object:
-    return original(log_dir=folder(log_dir))
+def _write_into(
+    folder: Callable[[str | None], str], original: Callable[..., object], log_dir: str | None, **kwargs: object
+) -> object:
+    return original(log_dir=folder(log_dir), **kwargs)
 
 
 def _close_writer(callback: Any) -> None:

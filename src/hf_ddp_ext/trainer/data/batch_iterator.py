@@ -94,7 +94,9 @@ class BatchIterator:
         self._steps_done = 0
         self._rows_done = 0
         self._epoch_steps = self.steps_per_epoch
-        self._is_open = self._ran_out = self._dealt_again = False
+        self._is_open = False
+        self._ran_out = False
+        self._dealt_again = False
         self._stand_in: MicroBatch | None = None
         self._resume: tuple[ResumeState, Callable[[bool], None]] | None = None
 
@@ -105,6 +107,9 @@ class BatchIterator:
     @property
     def epoch_is_over(self) -> bool:
         return self._ran_out or (self.is_exact and self._steps_done == self._epoch_steps)
+
+    def can_deal_again(self) -> bool:
+        return self.data.can_deal_again()
 
     def total_steps(self, step: int) -> int:
         """Return the step at which training ends, as far as is known at `step`."""
@@ -131,7 +136,9 @@ class BatchIterator:
             self._steps_done = 0
             self._rows_done = 0
             self._epoch_steps = self.steps_per_epoch
-            self._is_open = self._ran_out = self._dealt_again = False
+            self._is_open = False
+            self._ran_out = False
+            self._dealt_again = False
 
     def next_step(self) -> StepPlan | None:
         """Collective: read the next step's batches. Return None, on all ranks, when no rank has any."""

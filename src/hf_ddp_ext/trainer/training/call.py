@@ -12,6 +12,7 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer.checkpoint import checkpoints, weights
+from hf_ddp_ext.trainer.compat import contract
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trainer.training import out_of_memory
@@ -43,12 +44,14 @@ class TrainCall:
         position.step = None
         position.mark("building the model")
         with Patcher() as patcher:
-            patcher.apply(trainer, "_inner_training_loop", self.loop)
+            patcher.expect(trainer, "_inner_training_loop", self.loop)
             if not self.strategy.is_sharded:
                 patcher.apply(trainer, "_load_from_checkpoint", self.load_weights)
             patcher.callback(setattr, trainer, "is_in_train", False)
             try:
-                return train(self.checkpoint)
+                output = train(self.checkpoint)
+                contract.require_called(contract.Feature.TRAINING, patcher.awaited)
+                return output
             except _NoRestart as carrier:
                 error = carrier.args[0]
         raise error
@@ -67,8 +70,10 @@ class TrainCall:
         may_restart = trainer.args.auto_find_batch_size and self.strategy.manages_batches
         try:
             with Patcher() as patcher:
-                TrainingLoop(self.strategy, job, patcher, self.checkpoint, self.trial, self.ignore_keys)
-                return original(*args, **kwargs)
+                loop = TrainingLoop(self.strategy, job, patcher, self.checkpoint, self.trial, self.ignore_keys)
+                output = original(*args, **kwargs)
+                loop.check_hooks()
+                return output
         except Exception as error:
             self.strategy.after_failure()
             if not may_restart:

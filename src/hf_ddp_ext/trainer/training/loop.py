@@ -18,6 +18,7 @@ from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.checkpoint import best_model, callback_state
 from hf_ddp_ext.trainer.compat import contract, loaders
 from hf_ddp_ext.trainer.compat import state as internals
+from hf_ddp_ext.trainer.compat.contract import Feature
 from hf_ddp_ext.trainer.data.batch_iterator import BatchIterator
 from hf_ddp_ext.trainer.data.train_data import TrainData, is_presharded
 from hf_ddp_ext.trainer.strategies import Strategy
@@ -25,7 +26,7 @@ from hf_ddp_ext.trainer.training import settings
 from hf_ddp_ext.trainer.training.decisions import Decisions
 from hf_ddp_ext.trainer.training.merging import Merging
 from hf_ddp_ext.trainer.training.resuming import Resumption
-from hf_ddp_ext.trainer.training.step import Step, StepFunction
+from hf_ddp_ext.trainer.training.step import Step
 
 _PHASE_AFTER = {
     "on_step_begin": "forward and backward",
@@ -52,34 +53,44 @@ class TrainingLoop:
         self._strategy = strategy
         self._job = job
         self._session = strategy.session
-        self._trainer = trainer = strategy.trainer
+        trainer = strategy.trainer
+        self._trainer = trainer
         self._patcher = patcher
         self._until_begin = patcher.enter_context(Patcher())
         returns_on_sigterm = internals.silence_jit_checkpoints(trainer, patcher) and not self._session.trial
-        self._decisions = decisions = Decisions(strategy, job, returns_on_sigterm, trial, ignore_keys)
+        decisions = Decisions(strategy, job, returns_on_sigterm, trial, ignore_keys)
+        self._decisions = decisions
         self._resumption = Resumption(strategy, job, decisions, checkpoint)
         self._batches: BatchIterator | None = None
         self._step: Step | None = None
         self._epochs: int | None = None
-        self._is_finished = self._loaded_best = self._is_in_user_code = self._has_stepped = False
-        patcher.apply(trainer, "callback_handler.call_event", self.on_event)
+        self._is_finished = False
+        self._loaded_best = False
+        self._is_in_user_code = False
+        self._is_stock = contract.is_stock(trainer, "_inner_training_loop", "_run_epoch")
+        patcher.expect(trainer, "callback_handler.call_event", self.on_event)
         patcher.apply(trainer, "_save_checkpoint", self._resumption.save_checkpoint)
         patcher.apply(trainer, "_determine_best_metric", partial(_save_each_best, trainer))
-        patcher.apply(trainer, "_maybe_log_save_evaluate", decisions.after_step)
+        patcher.expect(trainer, "_maybe_log_save_evaluate", decisions.after_step)
         patcher.apply(trainer, "log", decisions.log)
         patcher.apply(trainer, "_evaluate", decisions.evaluate)
         if not strategy.is_sharded:
             patcher.apply(trainer, "_load_best_model", self.load_best_model)
-        self._until_begin.apply(trainer, "get_train_dataloader", self.build_loader)
+        self._until_begin.expect(trainer, "get_train_dataloader", self.build_loader)
+
+    def check_hooks(self) -> None:
+        """Between steps: raise if Trainer has taken a step without calling all of our functions that belong to one."""
+        if self._is_stock and self._trainer.state.global_step > (self._resumption.step or 0):
+            contract.require_called(Feature.TRAINING, self._patcher.awaited | self._until_begin.awaited)
 
     # Setting up.
 
-    def build_loader(self, original: Callable[[], loaders.Loader]) -> loaders.Loader:
+    def build_loader(self, original: Callable[..., loaders.Loader], *args: object, **kwargs: object) -> loaders.Loader:
         """This is the first thing that Trainer asks for once the model exists, and before it wraps the model."""
         if self._batches is not None:  # a subclass wants a loader of its own
-            return original()
+            return original(*args, **kwargs)
         self._job.position.mark("building the data loader")
-        loader = self._build_loader(original)
+        loader = self._build_loader(partial(original, *args, **kwargs))
         self._job.position.mark("setting up the model and the optimizer")
         return loader
 
@@ -108,15 +119,16 @@ class TrainingLoop:
         is_split = loaders.sharing(prepared) is not loaders.Sharing.OWN and not is_presharded(trainer)
         settings.compare(strategy, job, is_split, resumption.step)
         data = TrainData(trainer, job, prepared, merging.shards, self._patcher)
-        self._batches = batches = BatchIterator(trainer, job, data)
+        batches = BatchIterator(trainer, job, data)
+        self._batches = batches
         self._step = Step(strategy, job, batches, merging.merged_from)
         self._may_begin_anew = trainer.args.ignore_data_skip
         resumption.follow(batches)
         self._until_begin.set(trainer.args, "ignore_data_skip", True)  # the iterator skips it, where stock would
         self._patcher.apply(trainer, "set_initial_training_values", self.plan)
         self._patcher.apply(trainer, "_load_rng_state", resumption.load_rng_state)
-        self._patcher.apply(trainer, "get_batch_samples", self.next_batches)
-        self._patcher.apply(trainer, "training_step", self.training_step)
+        self._patcher.expect(trainer, "get_batch_samples", self.next_batches)
+        self._patcher.expect(trainer, "training_step", self.training_step)
         self._patcher.apply(trainer, "floating_point_ops", self.count_flops)
         return batches.view
 
@@ -148,7 +160,10 @@ class TrainingLoop:
         step = self._resumption.step
         accumulation = self._trainer.args.gradient_accumulation_steps
         assert batches is not None
-        plan = contract.as_plan(original(*args, **kwargs))
+        values = original(*args, **kwargs)
+        if len(values) != len(internals.TrainingPlan._fields):
+            raise contract.unsupported(["training: Trainer.set_initial_training_values returns something new"])
+        plan = internals.TrainingPlan(*values)
         self._epochs = plan.epochs
         self._session.steps_per_epoch = plan.steps_per_epoch if self._trainer.args.max_steps <= 0 else None
         total = batches.total_steps(step) if step is not None and self._resumption.skips_data else plan.max_steps
@@ -173,14 +188,15 @@ class TrainingLoop:
             self._resumption.load_state_dict(vars(self._resumption.saved))
         if self._batches is not None:
             if self._epochs is None:
-                raise contract.unsupported(["uneven data: Trainer no longer plans its steps as it did"])
+                raise contract.unsupported(["training: Trainer no longer plans its steps as it did"])
             state.num_train_epochs = self._epochs
             trainer.callback_handler.train_dataloader = self._batches.data.prepared
             self._strategy.after_wrapping(self._patcher)
 
     def _follow_rungs(self) -> None:
         trial = self._session.trial
-        rungs = self._decisions.rungs = trial.on_train_begin() if trial else None
+        rungs = trial.on_train_begin() if trial else None
+        self._decisions.rungs = rungs
         if rungs is None:
             return
         if self._batches is None or self._step is None:
@@ -188,7 +204,7 @@ class TrainingLoop:
                 f"scheduler='halving' cannot be used with {self._why_stock_batches()}, where batches are left to "
                 "Trainer, because a paused trial would not go on exactly where it was. Use a pruner."
             )
-        rungs.begin(self._strategy, self._batches, self._decisions.trial, self._decisions.ignore_keys)
+        rungs.begin(self._trainer, self._batches, self._decisions.trial, self._decisions.ignore_keys)
         self._step.cuts_by_length = rungs.may_cut_batches
 
     # Steps.
@@ -203,23 +219,23 @@ class TrainingLoop:
         self._decisions.buffer_source = plan.first_busy
         return self._step.begin(plan, num_batches), None
 
-    def training_step(self, original: StepFunction, model: nn.Module, *args: object, **kwargs: object) -> torch.Tensor:
+    def training_step(
+        self, original: Callable[..., torch.Tensor], model: nn.Module, *args: object, **kwargs: object
+    ) -> torch.Tensor:
         step = self._step
         rungs = self._decisions.rungs
         assert step is not None
         if self._is_in_user_code or not step.slots_left:  # the call is not the loop's
-            return original(model, *args, **kwargs)  # type: ignore[arg-type]
-        if not self._has_stepped:
-            self._has_stepped = True
-            contract.check_first_step(self._trainer)
+            return original(model, *args, **kwargs)
+        others = {name: value for name, value in kwargs.items() if name not in ("inputs", "num_items_in_batch")}
         with self._in_user_code():
-            loss = step.run(original, model)
+            loss = step.run(lambda *ours: original(*ours, *args[2:], **others), model)
         if rungs:
             rungs.see(loss, bool(step.plan.labels))
         return loss
 
-    def count_flops(self, original: Callable[[object], float], inputs: object) -> float:
-        return 0 if self._step and inputs is self._step.empty else original(inputs)
+    def count_flops(self, original: Callable[..., float], inputs: object, *args: object, **kwargs: object) -> float:
+        return 0 if self._step and inputs is self._step.empty else original(inputs, *args, **kwargs)
 
     @contextmanager
     def _in_user_code(self) -> Iterator[None]:
@@ -236,6 +252,7 @@ class TrainingLoop:
         args: TrainingArguments,
         state: TrainerState,
         control: TrainerControl,
+        *rest: object,
         **kwargs: object,
     ) -> TrainerControl:
         if event == "on_substep_end" and self._step and self._step.is_empty_slot:
@@ -250,7 +267,7 @@ class TrainingLoop:
         # Preempted comes from a callback's own evaluate(). The agreement that follows these events saves and exits.
         saves_next = event in ("on_step_end", "on_epoch_end")
         with self._in_user_code(), suppress(Preempted) if saves_next else nullcontext():
-            control = original(event, args, state, control, **kwargs)
+            control = original(event, args, state, control, *rest, **kwargs)
         if control.should_training_stop and counters and counters != callback_state.counters(self._trainer):
             self._decisions.stop_holds = True
         if event == "on_train_begin":
@@ -279,6 +296,10 @@ class TrainingLoop:
             self._decisions.epoch_has_ended = False
             if batches:
                 batches.begin_epoch()
+        elif event == "on_step_begin":
+            self.check_hooks()
+        elif event == "on_save":
+            self._check_save()
         elif event == "on_pre_optimizer_step":
             self._job.check()
         elif event == "on_step_end" and batches:
@@ -288,15 +309,24 @@ class TrainingLoop:
             if batches and args.max_steps <= 0 and batches.epoch + 1 >= args.num_train_epochs:
                 self._trainer.control.should_training_stop = True
         elif event == "on_train_end":
-            self._decisions.compare_weights()
-            if args.load_best_model_at_end:
-                best_model.share(self._strategy, self._loaded_best)
-            if self._session.trial:
-                self._session.trial.on_train_end()
+            self._end()
 
-    def load_best_model(self, original: Callable[[], None]) -> None:
+    def _check_save(self) -> None:
+        """Raise if Trainer announces a checkpoint that has not gone through our writer."""
+        is_trainers = self._is_stock and not self._is_in_user_code
+        if is_trainers and not self._decisions.saves and contract.is_stock(self._trainer, "_maybe_log_save_evaluate"):
+            contract.require_called(Feature.CHECKPOINTS, ["_save_checkpoint"])
+
+    def _end(self) -> None:
+        self._decisions.compare_weights()
+        if self._trainer.args.load_best_model_at_end:
+            best_model.share(self._strategy, self._loaded_best)
+        if self._session.trial:
+            self._session.trial.on_train_end()
+
+    def load_best_model(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         self._job.position.mark("loading the best model")
-        self._loaded_best = best_model.load(self._strategy, original)
+        self._loaded_best = best_model.load(self._strategy, partial(original, *args, **kwargs))
 
 
 def _step_at(event: str, state: TrainerState) -> int | None:

@@ -6,6 +6,7 @@ from transformers import TrainingArguments
 
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import models
+from hf_ddp_ext.trainer.compat import contract
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.strategies import Strategy
 
@@ -51,7 +52,8 @@ class Merging:
     """Raises the batch size and the accumulation steps by `factor`, the number of ranks that each stands in for."""
 
     def __init__(self, strategy: Strategy, factor: int, patcher: Patcher) -> None:
-        trainer = self._trainer = strategy.trainer
+        trainer = strategy.trainer
+        self._trainer = trainer
         args = trainer.args
         self._size = args.per_device_train_batch_size
         accumulation = args.gradient_accumulation_steps
@@ -63,6 +65,8 @@ class Merging:
         """The batch size that the user asked for, if batches have been made larger."""
         if factor == 1 or args.accelerator_config.split_batches:  # the batch size is then already the global one
             return
+        contract.require(contract.Feature.GROUPS)
+        contract.require_generation_steps(args)
         sizes = range(1, factor + 1) if _can_merge(strategy) else [1]
         merged = max(n for n in sizes if factor % n == 0 and (n == 1 or n * self._size <= _MOST_MERGED_ROWS))
         self.shards = factor // merged

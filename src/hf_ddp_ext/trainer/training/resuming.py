@@ -1,6 +1,7 @@
 """Saving what a training loop needs to go on exactly where it was, and going on from there."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +39,16 @@ class Resumption:
         """What was left to do has stopped the training before its first step."""
         self.has_ended_last_epoch = False
 
-    def save_checkpoint(self, original: Callable[..., None], model: nn.Module, trial: object, **kwargs: object) -> None:
+    def save_checkpoint(
+        self, original: Callable[..., None], model: nn.Module, trial: object, *args: object, **kwargs: object
+    ) -> None:
         self._job.position.mark(SAVING)
+        write = partial(original, model, trial, *args, **kwargs)
         if self._strategy.manages_batches:
             saved = ResumeState(**self.state_dict())
-            CheckpointWriter(self._strategy, trial).save(lambda: original(model, trial, **kwargs), saved)
+            CheckpointWriter(self._strategy, trial).save(write, saved)
         else:
-            original(model, trial, **kwargs)
+            write()
         self._decisions.saved_step = self._trainer.state.global_step
         self._decisions.saves += 1
 
@@ -102,7 +106,8 @@ class Resumption:
         checkpoint = self._checkpoint
         has_acted = False
         if not self._is_restored and checkpoint:
-            self._is_restored = has_acted = True
+            self._is_restored = True
+            has_acted = True
             if saved and saved.layout and saved.layout.ranks != self._job.group.size:
                 internals.load_first_ranks_random_state(checkpoint, saved.layout.ranks)  # it draws the later epochs
             self._load_random_state(checkpoint)

@@ -19,7 +19,7 @@ from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import models
-from hf_ddp_ext.trainer.compat import graph
+from hf_ddp_ext.trainer.compat import contract, graph
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.batch_iterator import BatchIterator, StepPlan
 from hf_ddp_ext.trainer.data.batches import MicroBatch
@@ -47,7 +47,8 @@ class Step:
         self._splitter = Splitter(strategy, job, batches.meter, "train", merged_from)
         self._may_repeat = bool(self.trainer.args.auto_find_batch_size or merged_from) and not strategy.is_sharded
         self._restore_buffers: Callable[[], None] = lambda: None
-        self.is_empty_slot = self.cuts_by_length = False
+        self.is_empty_slot = False
+        self.cuts_by_length = False
         self.slots_left = 0
         self.empty: dict[str, torch.Tensor] = {}
 
@@ -149,7 +150,8 @@ class _MicroStep:
         self._group = step.job.group
         self._thread = threading.get_ident()
         self._stock_passes: int | None = None
-        self._reached_stock = self._in_backward = False
+        self._reached_stock = False
+        self._in_backward = False
 
     @property
     def _share(self) -> float:
@@ -167,7 +169,7 @@ class _MicroStep:
         with step.strategy.micro_batch(self._what), Patcher() as patcher:
             patcher.set(trainer.args, "average_tokens_across_devices", False)
             patcher.set(step.session, "stock_step", self._stock_step)
-            patcher.apply(torch.autograd, "backward", self.backward)
+            patcher.expect(torch.autograd, "backward", self.backward)
             if step.cuts_by_length and self._what.has_weight:
                 by_length.add_only_used_rows(trainer.model, patcher)
             trainer.current_gradient_accumulation_steps = passes
@@ -176,14 +178,22 @@ class _MicroStep:
             self._count = self._num_items(passes)
             loss = original(model, inputs, self._count)
         step.job.check()  # after an abort, NCCL leaves rubbish in the gradients
-        if not self._reached_stock:
+        if self._reached_stock:
+            contract.require_called(contract.Feature.TRAINING, patcher.awaited)
+        else:
             loss = loss * (self._share * passes)
         if step.job.rank == 0 and passes * self._group.size > 1:
             self._note_limits()
         return loss.detach().float().to(trainer.args.device)
 
     def _stock_step(
-        self, stock: StepFunction, model: nn.Module, inputs: object, num_items_in_batch: torch.Tensor | None = None
+        self,
+        stock: Callable[..., torch.Tensor],
+        model: nn.Module,
+        inputs: object,
+        num_items_in_batch: torch.Tensor | None = None,
+        *args: object,
+        **kwargs: object,
     ) -> torch.Tensor:
         """Surround Trainer's own training_step, which is told that this batch is the whole step.
 
@@ -204,7 +214,7 @@ class _MicroStep:
                     and not models.has_stock_loss(trainer)
                 ):
                     patcher.apply(trainer, "compute_loss", self.compute_loss)
-                loss = stock(model, inputs, self._num_items(passes) if is_ours else num_items_in_batch)
+                loss = stock(model, inputs, self._num_items(passes) if is_ours else num_items_in_batch, *args, **kwargs)
         finally:
             self._stock_passes = None
             trainer.current_gradient_accumulation_steps = self._plan.passes
