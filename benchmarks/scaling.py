@@ -117,7 +117,7 @@ def store(ranks: Ranks) -> None:
             keys, box = stores.Store(Counting()), StatusFile()
             group = Group(keys, None, index, count)
             position = Position(index, group, box)
-            clients.append((position, Watcher(keys, index, count, group, position, box), box))
+            clients.append((position, Watcher(keys, index, count, group, position, box, lambda key, report: None), box))
         lines = []
         for label in ("training", "all but one waiting"):
             time.sleep(6)

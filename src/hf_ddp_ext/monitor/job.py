@@ -3,7 +3,6 @@
 import atexit
 import functools
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,24 +14,23 @@ import torch.distributed as dist
 
 from hf_ddp_ext.distributed import compat, start
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.distributed.store import ForeignValue, MemoryStore, Store, pauses, within
-from hf_ddp_ext.environments import torchrun
+from hf_ddp_ext.distributed.store import ForeignValue, MemoryStore, Store
 from hf_ddp_ext.errors import DifferentOperations, Preempted, RankFailure
 from hf_ddp_ext.monitor import diagnosis, stacks
+from hf_ddp_ext.monitor.departure import Departure, uncaught_error
 from hf_ddp_ext.monitor.local_peers import StatusFile
 from hf_ddp_ext.monitor.patience import Patience
 from hf_ddp_ext.monitor.position import Position, Wait
 from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.monitor.shutdown import exit_process
 from hf_ddp_ext.monitor.signals import hide_traceback, interrupt, interruptible, on_sigterm
-from hf_ddp_ext.monitor.watcher import BEAT_S, TICK_S, Watcher
+from hf_ddp_ext.monitor.watcher import BEAT_S, Watcher
 
 # After an exception that ends a call, how long a rank waits for the others before it raises without them.
 _RECOVERY_PATIENCE_S = 3.0
 _NCCL_RECOVERY_PATIENCE_S = 20.0  # they must first abort their communicators
 _CANCEL_GRACE_S = 2.0
 _OBJECTIVE_GRACE_S = 2.0  # after SIGTERM, for an objective to return or to reach a Trainer
-_DRAIN_LIMIT_S = 25.0  # torchrun sends SIGKILL 30 s after a rank has died
 _SOCKET_ERROR_PATIENCE_S = 8.0
 _REPORT_ATTRIBUTE = "hf_ddp_ext_report"
 _EFFECT_ATTRIBUTE = "hf_ddp_ext_is_effect"
@@ -76,20 +74,25 @@ class Job:
         # If this rank serves the store, it must go on doing so when the first group is replaced.
         self._server = compat.default_store() if size > 1 else None
         self.group = Group(store, self, rank, size)
-        self._box = StatusFile() if size > 1 else None
-        self.position = Position(rank, self.group, self._box)
-        self._watcher = Watcher(store, rank, size, self.group, self.position, self._box) if self._box else None
+        box = StatusFile() if size > 1 else None
+        self.position = Position(rank, self.group, box)
         self._signalled = False
         self._preemptions = 0
         self._recorded: Report | None = None
         self._classify: Callable[[BaseException], str] | None = None
         self._cancelled: tuple[str, Report] | None = None
         self._trial_key = ""
-        self._in_objective = self._objective_was_interrupted = False
+        self._in_objective = False
+        self._objective_was_interrupted = False
         self._interrupt_at: float | None = None
-        self.is_configured = self.is_draining = self._trial_is_innermost = self._exits_from_call = False
-        if self._watcher:
-            self._watcher.on_cancel = self._on_cancel
+        self.is_configured = False
+        self.is_draining = False
+        self._trial_is_innermost = False
+        self._exits_from_call = False
+        self._departure: Departure | None = None
+        if box:
+            self._watcher = Watcher(store, rank, size, self.group, self.position, box, self._on_cancel)
+            self._departure = Departure(store, rank, size, self.position, self._watcher, box)
         atexit.register(self._at_exit)
 
     def configure(self, output_dir: str | None, hang_timeout: float) -> None:
@@ -112,7 +115,8 @@ class Job:
         position.follow_this_thread()
         position.call = name
         self._recorded = None
-        self._trial_is_innermost = self._exits_from_call = False
+        self._trial_is_innermost = False
+        self._exits_from_call = False
         position.mark(f"the start of {name}")
         try:
             with self._acting_on_sigterm() if outer is None else nullcontext():
@@ -199,7 +203,8 @@ class Job:
         if error is None or (report.rank != self.rank and hasattr(error, _EFFECT_ATTRIBUTE)):
             error = report.as_exception()
             error.__suppress_context__ = True
-        self._recorded = vars(error)[_REPORT_ATTRIBUTE] = report
+        self._recorded = report
+        vars(error)[_REPORT_ATTRIBUTE] = report
         # The error may yet be caught, so the files that launchers read are written only at exit.
         if report.reporter == self.rank and not self.in_trial and not report.is_pruning:
             report.save(self._output_dir)
@@ -365,24 +370,10 @@ class Job:
             self._watcher.shutdown.before_exit = None
 
     def _drain(self, spare: Callable[[int], None], culprit: int) -> None:
-        deadline = time.monotonic() + _DRAIN_LIMIT_S
-        self.is_draining = self._signalled = culprit not in self.group.members
-        with suppress(Exception):  # the storage and the store may both have gone with the culprit
-            within(_DRAIN_LIMIT_S / 2, lambda: spare(culprit))
-        for _ in pauses(limit=deadline - time.monotonic()):
-            if not (self.is_draining and self.in_trial):
-                break
-        if not torchrun.agent_hosts_store(os.environ):  # the store ends with rank 0, and checkpoints need it
-
-            def leave_last() -> None:
-                self.store.add("drained", self.is_draining)
-                if self.rank == 0:
-                    self._wait_for_count(
-                        self.store, "drained", self.size - self.group.size, deadline - time.monotonic()
-                    )
-
-            with suppress(RuntimeError, TimeoutError):
-                within(max(1, deadline - time.monotonic()), leave_last)
+        assert self._departure is not None
+        self.is_draining = culprit not in self.group.members
+        self._signalled = self.is_draining
+        self._departure.drain(lambda: spare(culprit), self.is_draining, self.size - self.group.size)
 
     def wait_if_draining(self) -> None:
         while self.is_draining:
@@ -421,21 +412,20 @@ class Job:
 
     def close(self) -> None:
         atexit.unregister(self._at_exit)
-        if self._watcher and self._box:
-            self._watcher.stop()
-            self._box.close()
+        if self._departure:
+            self._departure.close()
 
     def _at_exit(self) -> None:
         if os.getpid() != self.pid:
             return
-        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        error = uncaught_error()
         report = None
         if error is not None:
             report = self._report_of(error)
             if report is None and self._watcher and _is_socket_error(error):
                 report = self._find_cause(self._watcher, error)
             report = report or Report.of_exception(self.position.status(with_stack=False), error)
-        if not (self._watcher and self._box):
+        if self._departure is None:
             if report and self._output_dir:
                 report.write(self._output_dir, first=True)
             if report and report.is_interrupt and self._report_of(error):
@@ -443,28 +433,9 @@ class Job:
             return
         with suppress(RankFailure):
             self.check()
-        self.position.left = report is None
-        self.position.mark(self.position.phase)
-        if report is not None:
-            self._watcher.shutdown.at_exit(report, self._watcher.working_store)
-        self._watcher.stop(self._last_words)
-        self._box.close()
+        self._departure.leave(report)
         # NCCL's orderly shutdown is a collective, and peers that are still in the call would match it with another.
         self.group.close(failed=report is not None or (self._exits_from_call and self.group.backend != "gloo"))
-
-    def _last_words(self, store: Store) -> None:
-        if self.rank:
-            store.add("closed")
-        elif not torchrun.agent_hosts_store(os.environ):
-            # The store ends with this process. Warned, the others stop using it without a screen of socket errors.
-            store.set("closing", True)
-            store.add("alarms")
-            self._wait_for_count(store, "closed", self.size - 1, 5 * TICK_S)
-
-    def _wait_for_count(self, store: Store, key: str, count: int, seconds: float) -> None:
-        for _ in pauses(limit=seconds):
-            if store.add(key, 0) >= count:
-                break
 
 
 def _is_socket_error(error: BaseException) -> bool:

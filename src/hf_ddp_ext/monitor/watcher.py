@@ -41,7 +41,16 @@ _FREEING_LIMIT_S = 30.0
 class Watcher:
     """Sends this rank's heartbeats, finds out why it waits, and frees it or ends the job when a peer has failed."""
 
-    def __init__(self, store: Store, rank: int, size: int, group: Group, position: Position, box: StatusFile) -> None:
+    def __init__(
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        group: Group,
+        position: Position,
+        box: StatusFile,
+        on_cancel: Callable[[str, Report], None],
+    ) -> None:
         self._store = store
         self._rank = rank
         self._size = size
@@ -56,7 +65,7 @@ class Watcher:
         """Set after SIGTERM, while this rank may yet get to a checkpoint."""
         self._time_asked = (0, 0.0)
         self._stall: tuple[Report, int] | None = None
-        self.on_cancel: Callable[[str, Report], None] | None = None
+        self._on_cancel = on_cancel
         self.socket_error: str | None = None
         """Set while the training thread looks for the cause of a communication error."""
         self._peers = LocalPeers(store, rank, box)
@@ -66,8 +75,12 @@ class Watcher:
         self._store_host = Status(0, host="the master's host", phase="an unknown place")
         self._store_error = False
         self._fatal: Report | None = None
-        self._last_contact = self._beat_at = self._warned_at = 0.0
-        self._failed_at = self._aborting_since = self._seen_working_at = 0.0
+        self._last_contact = 0.0
+        self._beat_at = 0.0
+        self._warned_at = 0.0
+        self._failed_at = 0.0
+        self._aborting_since = 0.0
+        self._seen_working_at = 0.0
         self._beats = 0
         self._alarms: tuple[int, str] = (0, "")
         self._turn: tuple[list[int] | None, float] = (None, 0.0)
@@ -151,8 +164,8 @@ class Watcher:
                 if self.failure is None or self.failure[0] != name:
                     self._failed_at = self._position.clock
                 self.failure = (name, Report(**failure))
-            if (cancel := store.peek(f"{self._group.family}/cancel", tuple[str, Report])) and self.on_cancel:
-                self.on_cancel(cancel[0], Report(**cancel[1]))
+            if cancel := store.peek(f"{self._group.family}/cancel", tuple[str, Report]):
+                self._on_cancel(cancel[0], Report(**cancel[1]))
             self.preemptions = max(self.preemptions, store.peek("preempted", int) or 0)
             if self._rank and store.peek("closing", bool):
                 self._beat(store)
@@ -313,7 +326,8 @@ class Watcher:
             self.shutdown.end(failure, None)
         pending = name == self._group.name and not self._group.needs_recovery and not self._aborting_since
         if pending and now - self._failed_at >= _GRACE_S:
-            self._aborting_since = self._failed_at = now
+            self._aborting_since = now
+            self._failed_at = now
             threading.Thread(target=self._abort, args=[name], name="hf_ddp_ext-abort", daemon=True).start()
 
     def _abort(self, name: str) -> None:

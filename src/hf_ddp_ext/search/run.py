@@ -120,9 +120,8 @@ class Search:
             journal_file.protect(options.study or options.storage, patcher, job.progress)
             study = options.study or storage.open_study(options, job.progress)
             compat.prepare(study)
-            self._coordinator = coordinator = Coordinator(
-                study, options, context, job, groups, self._keys, self._as_lines
-            )
+            coordinator = Coordinator(study, options, context, job, groups, self._keys, self._as_lines)
+            self._coordinator = coordinator
             patcher.callback(coordinator.close)
             compat.redirect_stop(study, coordinator.stop, patcher)
             coordinator.check_study()
@@ -214,9 +213,13 @@ class Search:
         options = self._options
         coordinator = self._coordinator
         own = coordinator and _Summary(
-            compat.StudyCopy.of(coordinator.study, self._job.size > 1),
-            *(coordinator.failure, coordinator.preempted, coordinator.losers(), coordinator.beaten()),
-            *(coordinator.stale(), coordinator.traits.choices),
+            study=compat.StudyCopy.of(coordinator.study, self._job.size > 1),
+            failure=coordinator.failure,
+            preempted=coordinator.preempted,
+            losers=coordinator.disposal.losers(),
+            beaten=coordinator.disposal.beaten(),
+            stale=coordinator.stale(),
+            choices=coordinator.traits.choices,
         )
         self.summary: _Summary = self._job.group.broadcast_object("the result of the search", own)  # type: ignore[assignment]
         study = coordinator.study if coordinator else self.summary.study.open()

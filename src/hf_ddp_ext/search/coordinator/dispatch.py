@@ -21,6 +21,7 @@ from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.context import SearchContext
 from hf_ddp_ext.search.coordinator.changes import Changes, Inputs
 from hf_ddp_ext.search.coordinator.direction import Direction
+from hf_ddp_ext.search.coordinator.disposal import Disposal
 from hf_ddp_ext.search.coordinator.progress import Progress
 from hf_ddp_ext.search.coordinator.served_trial import ObjectiveTraits, ServedTrial
 from hf_ddp_ext.search.goals import Goal
@@ -39,9 +40,8 @@ from hf_ddp_ext.search.messages import (
     Wait,
 )
 from hf_ddp_ext.search.options import Options, directions_of
-from hf_ddp_ext.search.study import folders, jobs, storage
-from hf_ddp_ext.search.study.describe import best_trials
-from hf_ddp_ext.search.study.folders import Folder, PausedState
+from hf_ddp_ext.search.study import jobs, storage
+from hf_ddp_ext.search.study.folders import PausedState
 from hf_ddp_ext.search.study.records import TrialRecord
 from hf_ddp_ext.search.study.recovery import TrialRecovery
 
@@ -83,18 +83,18 @@ class Coordinator:
         self.failure: Report | None = None
         self.error: BaseException | None = None
         """The failure's exception, if the study's own code raised it."""
-        self.preempted = self._stopped = self._sampler_ran_out = False
+        self.preempted = False
+        self._stopped = False
+        self._sampler_ran_out = False
         self.traits = ObjectiveTraits()
         self._own_rates: list[OwnRates] = []
         self._started = 0
         self._began = time.monotonic()
-        self._orders = self._changes = 0
+        self._orders = 0
+        self._changes = 0
         self._running: dict[int, _Running] = {}
         self._given: dict[int, Order] = {}
-        self._removed: dict[int, set[Folder | PausedState]] = {}
-        self._freed: dict[int, set[Folder]] = {}
-        self._final_records: dict[int, TrialRecord] = {}
-        """The records of finished trials, which cannot change. Each new trial would otherwise parse them all."""
+        self.disposal = Disposal(study, options.keep_checkpoints == "all")
         self._lock = threading.RLock()
         self.recovery = TrialRecovery(study, adopts=options.scheduler is not None)
         self.recovery.open(job.progress)
@@ -102,8 +102,7 @@ class Coordinator:
         self._progress = Progress(
             total + len(self.recovery.adopted) if total else context.total, options.timeout, as_lines, context.has_table
         )
-        self.recovery.on_renewal = self._end_trials_on_request
-        self.recovery.outlook = self._progress.outlook
+        self.recovery.keep_lease(self._progress.outlook, self._end_trials_on_request)
         deadline = None if options.timeout is None else self._began + options.timeout
         self.scheduler = Scheduler(self, len(groups), deadline, self._wake) if options.scheduler else None
 
@@ -261,19 +260,10 @@ class Coordinator:
             segment=segment,
             wide=members if len(groups) > 1 else None,
         )
-        losers = self.losers()
-        stale = self.stale()
-        beaten = self.beaten()
         for group in groups:
-            removed = self._removed.setdefault(group, set())
-            new_losers = [x for x in losers if x not in removed]
-            new_stale = [x for x in stale if x not in removed]
-            removed.update(new_losers, new_stale)
-            freed = self._freed.setdefault(group, set())
-            new_beaten = [folder for folder in beaten if folder not in freed]
-            freed.update(new_beaten)
-            self._given[group] = replace(order, losers=new_losers, stale=new_stale, beaten=new_beaten)
-        running = self._running[groups[0]] = _Running(served, order, members, order.key if order.wide else asker.family)
+            self._given[group] = self.disposal.add_to(order, group, self.stale())
+        running = _Running(served, order, members, order.key if order.wide else asker.family)
+        self._running[groups[0]] = running
         if seconds := self._options.trial_timeout:
             cause = f"Trial {trial.number} was still running after trial_timeout={seconds:g} s."
             self._after(running, seconds - spent, partial(self._end_early, groups[0], running, cause))
@@ -413,32 +403,9 @@ class Coordinator:
             if rank not in running.members:
                 TrialRecord.update(self.study, running.served.trial, spared=True)
 
-    # What may be removed from the disk.
-
     def stale(self) -> list[PausedState]:
+        """Return the saved states of paused trials that will not be gone back to."""
         return self.scheduler.stale if self.scheduler else []
-
-    def losers(self) -> list[Folder]:
-        """Return the folders of finished trials whose checkpoints nothing needs any more."""
-        return [] if self._options.keep_checkpoints == "all" else self._losing_folders(lambda record: True)
-
-    def beaten(self) -> list[Folder]:
-        """Return the folders of trials that kept their weights as the best, and are the best no longer."""
-        return self._losing_folders(lambda record: record.keeps_model_in is not None)
-
-    def _losing_folders(self, is_wanted: Callable[[TrialRecord], bool]) -> list[Folder]:
-        winners = {trial.number for trial in best_trials(self.study)}
-        needed: set[str] = set()
-        finished: dict[Folder, None] = {}
-        for trial in self.study.get_trials(deepcopy=False):
-            record = self._final_records.get(trial.number) or TrialRecord.of(trial)
-            if is_finished := trial.state.is_finished():
-                self._final_records[trial.number] = record
-            if trial.number in winners or not is_finished:
-                needed.update(record.folders)
-            elif is_wanted(record):
-                finished |= dict.fromkeys(folders.of_record(record))
-        return [folder for folder in finished if folder.name not in needed]
 
 
 def _is_no_fault_of_the_values(error: BaseException) -> bool:

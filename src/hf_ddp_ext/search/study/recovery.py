@@ -40,12 +40,9 @@ class TrialRecovery:
         self._proven_alive: set[str] = set()
         self._looked_at = time.monotonic()
         self._asked = (0, 0.0)
-        self.outlook: Callable[[], Mapping[str, object]] = dict
-        """Returns how far this job is. It is put in the lease, for `hf-ddp study status`."""
-        self.on_renewal: Callable[[], None] = lambda: None
-        """It is called every few seconds, in the thread that renews the lease."""
+        self._outlook: Callable[[], Mapping[str, object]] = dict
         self._closed = threading.Event()
-        self._renewer = threading.Thread(target=self._keep_renewing, name="hf_ddp_ext-lease", daemon=True)
+        self._renewer: threading.Thread | None = None
 
     def open(self, progress: Callable[[], None]) -> None:
         """Take over what dead jobs left. Waits, at most for one lease, to learn whether a job elsewhere lives."""
@@ -69,11 +66,22 @@ class TrialRecovery:
         for trial in trials:  # a job may have died between failing a trial and queuing it again
             if trial.state == TrialState.FAIL and TrialRecord.of(trial).replaced and trial.number not in retried:
                 self.queue_again(trial)
-        self._renewer.start()
+
+    def keep_lease(self, outlook: Callable[[], Mapping[str, object]], on_renewal: Callable[[], None]) -> None:
+        """Renew a stored study's lease every few seconds until `close`, in a thread that then calls `on_renewal`.
+
+        `outlook` returns how far this job is. That is put in the lease, for `hf-ddp study status`.
+        """
+        self._outlook = outlook
+        if self._lasting:
+            self._renewer = threading.Thread(
+                target=self._keep_renewing, args=[on_renewal], name="hf_ddp_ext-lease", daemon=True
+            )
+            self._renewer.start()
 
     def close(self) -> None:
         self._closed.set()
-        if self._renewer.is_alive():
+        if self._renewer:
             self._renewer.join()
             try:
                 self._renew(ended=True)
@@ -138,18 +146,18 @@ class TrialRecovery:
         user = {key: value for key, value in trial.user_attrs.items() if key != "failure"}
         self._study.add_trial(optuna.trial.create_trial(state=TrialState.WAITING, user_attrs=user, system_attrs=system))
 
-    def _keep_renewing(self) -> None:
+    def _keep_renewing(self, on_renewal: Callable[[], None]) -> None:
         while not self._closed.wait(RENEW_S):
             try:
                 self._renew()
-                self.on_renewal()
+                on_renewal()
             except Exception as error:
                 say_once(f"The study's lease could not be renewed, so another job may take over its trials: {error}")
 
     def _renew(self, ended: bool = False) -> None:
         lease = jobs.own_process() | {"version": FORMAT_VERSION, "ended": ended}
         lease |= {"renewed": time.time(), "asked": list(self._asked)}
-        compat.set_study_attr(self._study, jobs.LEASE + self._id, {**lease, **self.outlook()})
+        compat.set_study_attr(self._study, jobs.LEASE + self._id, {**lease, **self._outlook()})
 
     def _recover_dead_jobs(self) -> bool:
         """Fail and queue again the running trials of dead jobs. Returns whether some job's fate is still open."""
