@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from packaging.version import Version
 from torch import nn
 
 import toys
@@ -25,7 +26,8 @@ LABELS |= {"llama": "tokens", "t5": "target"}
 OVERRIDES = ["compute_loss", "gathering loss", "training_step", "clipping", "own backward", "self.model", "hook"]
 OVERRIDES += ["prediction_step", "sampler", "no_sync"]
 EVENTS = ["epoch_begin", "step_begin", "substep_end", "pre_optimizer_step", "step_end", "evaluate", "save", "epoch_end"]
-IS_OLD = transformers.__version__.startswith("4.")
+VERSION = Version(transformers.__version__).release[:2]
+IS_OLD = VERSION < (5, 2)
 
 
 @dataclasses.dataclass
@@ -67,7 +69,7 @@ def draw(seed):
         (0.1, {"torch_compile": True, "torch_compile_backend": "eager"} if LABELS[model] is None else {}),
         (0.2, {"dataloader_num_workers": 1, "dataloader_persistent_workers": maybe(0.5)}),
         (0.15, {"ddp_find_unused_parameters": False}),
-        (0.1, {"ddp_static_graph": True} if model != "moody" and not IS_OLD else {}),
+        (0.1, {"ddp_static_graph": True} if model != "moody" and VERSION >= (5, 6) else {}),
         (0.2, {"ddp_bucket_cap_mb": 0}),
         (0.1, {"auto_find_batch_size": True}),
         (0.1, {"average_tokens_across_devices": False}),
@@ -108,6 +110,7 @@ def training_faults(case):
     is_ragged = LABELS[case.model] is not None
     checkpointing = case.get(f"{toys.CHECKPOINTING}_kwargs", {})
     faults = {
+        "it divides by the accumulation steps twice": (5, 2) <= VERSION <= (5, 4) and accumulation > 1,
         "it multiplies a loss that ignores num_items_in_batch": case.model in ("bert", "t5") and parts > 1,
         "it gives batches with more tokens no more weight": case.model in ("tagger", "llama")
         and parts > 1
@@ -337,7 +340,7 @@ def check(seed, folder, run=run):
             loss = ["loss"] * (case.model in ("regressor", "moody", "ranker"))
             for name in ["weights", "losses", "epoch"] + ["outputs", *loss] * (not wrong_in_evaluation):
                 assert_close(name, got[name], expected[name], tolerance)
-    if not case.is_random and not (IS_OLD and case.model == "llama"):
+    if not case.is_random and not (toys.COUNTS_FIRST_LABEL and case.model == "llama"):
         _compare_with_one_process(case, ranks, ours, tolerance)
     if case.resume and ours[0]["step"] > 2:
         _compare_resumed(case, ranks, ours, tolerance, bool(wrong_in_training))

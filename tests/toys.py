@@ -8,6 +8,7 @@ import optuna
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -31,7 +32,7 @@ CHECKPOINTING = (
     if hasattr(DDPTrainingArguments, "activation_checkpointing")
     else "gradient_checkpointing"
 )
-COUNTS_FIRST_LABEL = transformers.__version__.startswith("4.")
+COUNTS_FIRST_LABEL = Version(transformers.__version__) < Version("5.10")
 DEFAULTS = {
     "output_dir": "out",
     "report_to": "none",
@@ -85,7 +86,7 @@ def classifier(**changes):
         "num_attention_heads": 2,
         "intermediate_size": 8,
     }
-    still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.3}
+    still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "initializer_range": 0.3}
     return BertForSequenceClassification(transformers.BertConfig(**sizes | still | changes))
 
 
@@ -104,7 +105,7 @@ def language_model():
 def translator():
     set_seed(0)
     sizes = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    return T5ForConditionalGeneration(transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0))
+    return T5ForConditionalGeneration(transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0))
 
 
 def sentences(count, start=0, labels="class"):

@@ -234,3 +234,37 @@ def test_every_function_that_a_search_sets_on_another_librarys_object_is_in_the_
     replaced = ranks.run(body)[0]
     assert "will_sync_module_buffers" in replaced
     assert replaced <= {patch.target.rpartition(".")[2] for rows in patches.PATCHES.values() for patch in rows}
+
+
+def test_a_loss_is_divided_once_although_accelerate_knows_of_the_accumulation(ranks):
+    """transformers 5.2 to 5.4 tell it."""
+
+    def body(rank):
+        weights = []
+        for told in (1, 2):
+            trainer = toys.trainer(gradient_accumulation_steps=2, **toys.SGD)
+            trainer.accelerator.gradient_accumulation_steps = told
+            trainer.train()
+            weights.append(toys.weights(trainer.model))
+        return weights
+
+    expected, got = ranks.agreed(body)
+    assert got == expected
+
+
+@since("5.10")
+def test_an_encoder_decoder_models_first_label_counts_although_trainer_leaves_it_out(ranks):
+    """transformers 5.10 to 5.14 take its loss for a causal model's."""
+
+    def body(rank):
+        weights = []
+        for shifts in (False, True):
+            trainer = toys.trainer(toys.translator(), train=toys.sentences(24, labels="target"), **toys.SGD)
+            trainer._loss_shifts_labels = shifts
+            trainer.model_accepts_loss_kwargs = True
+            trainer.train()
+            weights.append(toys.weights(trainer.model))
+        return weights
+
+    expected, got = ranks.agreed(body)
+    assert got == expected

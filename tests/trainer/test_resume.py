@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import transformers
 
+import differential
 import interruptions
 import toys
 from hf_ddp_ext.trainer.checkpoint import checkpoints
@@ -73,7 +74,7 @@ def test_another_layout_uses_each_remaining_row_once(ranks, kind, count, size):
         settings = {"max_steps": steps} if kind == "stream" else {"max_steps": -1, "num_train_epochs": 1}
         if kind == "grouped":
             settings |= (
-                {"group_by_length": True} if toys.COUNTS_FIRST_LABEL else {"train_sampling_strategy": "group_by_length"}
+                {"group_by_length": True} if differential.IS_OLD else {"train_sampling_strategy": "group_by_length"}
             )
         collate = lambda items: toys.collate([{name: row[name] for name in ("x", "labels", "row")} for row in items])  # noqa: E731
         trainer(

@@ -79,6 +79,9 @@ def count_items(trainer: Trainer, batch: object) -> int | None:
     """Return what Trainer would pass as num_items_in_batch for this batch alone."""
     with Patcher() as patcher:
         patcher.set(trainer.args, "average_tokens_across_devices", False)
+        # transformers 5.10 to 5.14 leave out an encoder-decoder model's first label, which its loss has.
+        if loss_shifts_labels(trainer) and getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False):
+            patcher.set(trainer, "_loss_shifts_labels", False)
         count = type(trainer)._get_num_items_in_batch(trainer, [batch], torch.device("cpu"))
     return None if count is None else int(count)
 
@@ -101,6 +104,13 @@ def loss_is_already_scaled(trainer: Trainer, counted: bool) -> bool:
     """Tell whether the user's loss divides by the accumulation steps in a way that we cannot see."""
     declared = getattr(trainer, "loss_is_scaled_for_ga", None)
     return bool(declared) if declared is not None else (trainer.compute_loss_func is not None and not counted)
+
+
+def keep_accelerate_from_dividing(trainer: Trainer, patcher: Patcher) -> None:
+    """In transformers 5.2 to 5.4, accelerate divides a loss by the accumulation steps although Trainer has done so."""
+    state = trainer.accelerator.gradient_state
+    if state.num_steps != 1 and not trainer.is_deepspeed_enabled:
+        patcher.set(state, "plugin_kwargs", state.plugin_kwargs | {"num_steps": 1})
 
 
 def train_batch_size(trainer: Trainer) -> int:

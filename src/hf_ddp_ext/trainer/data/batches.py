@@ -46,7 +46,7 @@ class BatchMeter:
     def measure(self, data: object, rows: int | None, examples: Sequence[object] | None = None) -> MicroBatch:
         count = rows or _rows_by_shape(data) or self._batch_size
         items = internals.count_items(self._trainer, data) if isinstance(data, Mapping) else None
-        # transformers 4 also counts a causal model's first label. Training follows it, so that stock's results hold.
+        # Before 5.10, Trainer also counts a causal model's first label. Training follows it, so stock's results hold.
         labels = items if items is not None and self._training and self._kind != "unaligned" else self._labels(data)
         return MicroBatch(data, count, rows is not None, count if labels is None else labels, items, examples)
 

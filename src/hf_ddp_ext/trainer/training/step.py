@@ -208,6 +208,7 @@ class _MicroStep:
         trainer.current_gradient_accumulation_steps = passes
         try:
             with Patcher() as patcher:
+                internals.keep_accelerate_from_dividing(trainer, patcher)
                 if (
                     is_ours
                     and internals.loss_must_scale_itself(trainer, counted)
