@@ -16,7 +16,7 @@ from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.patching import apply_for_good
 from hf_ddp_ext.ray import worker
-from hf_ddp_ext.search.worker import active_trial
+from hf_ddp_ext.search.worker import active_trial, hub_lookups
 from hf_ddp_ext.trainer import calls
 from hf_ddp_ext.trainer.compat import contract
 from hf_ddp_ext.trials import hub_push, hyperparameter_search, trial_callback
@@ -115,7 +115,8 @@ def _search(trainer: Trainer, stock: Callable[..., object], *args: object, **kwa
             if isinstance(callback, DDPCallback):
                 callback.study = study
 
-    best: BestRun | list[BestRun] = hyperparameter_search.hyperparameter_search(trainer, options, keep)
+    with hub_lookups.asking_once():
+        best: BestRun | list[BestRun] = hyperparameter_search.hyperparameter_search(trainer, options, keep)
     if worker.in_worker():
         worker.report_best([each._asdict() for each in best] if isinstance(best, list) else best._asdict())
     return best

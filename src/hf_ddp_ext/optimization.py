@@ -16,6 +16,7 @@ from hf_ddp_ext.ray import worker
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Search
 from hf_ddp_ext.search.study.results import best_runs, findings, why_none_succeeded
+from hf_ddp_ext.search.worker import hub_lookups
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -53,7 +54,8 @@ def optimize(
     # An objective may end as a script does, with trainer.end() or destroy_process_group().
     with job.call("optimize()"), compat.keeping_default_group() if job.size > 1 else nullcontext():
         search = Search(job, Options.parse("optimize()", job.size, options))
-        study = search.run(lambda active: objective(active.trial))
+        with hub_lookups.asking_once():
+            study = search.run(lambda active: objective(active.trial))
         search.raise_if_unfinished()
         zero.agree_on_ids(job.group)
     runs = best_runs(study, search.summary.choices)

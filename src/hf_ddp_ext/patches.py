@@ -53,12 +53,14 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("signals.hide_traceback", "sys.excepthook", "Set: after Ctrl-C, one report stands for all tracebacks."),
         Patch("patching._AfterImport.find_spec", "loader.exec_module", "Set: patches a module once it is imported."),
         Patch("launch._work_without_libuv", "module.TCPStore", "Set: Windows builds lack the store that it asks for."),
-        # These call straight through outside a trial.
+        # These call straight through outside a search.
         Patch("optimization._keep_batch", "TrainingArguments.__post_init__", "A group keeps the job's global batch."),
         Patch("logger_runs._start_wandb", "wandb.init", "A trial has one run, however often it pauses."),
         Patch("logger_runs._start_mlflow", "mlflow.start_run", "The same."),
         Patch("logger_runs._start_mlflow", "mlflow.tracking.fluent.start_run", "MLflow calls it by itself."),
         Patch("logger_runs._log_mlflow_params", "mlflow.log_params", "A run that goes on has its parameters."),
+        Patch("hub_lookups._same_commit", "HfApi.resolve_revision", "A model must not change during a search."),
+        Patch("hub_lookups._same_files", "hub.cached_files", "The same, before transformers 5.18."),
         # `hf-ddp run` and `hf-ddp sweep`.
         Patch("hooks._take_our_fields", "TrainingArguments.__init__", "The script's arguments gain the mixin's."),
         Patch("hooks._post_init", "TrainingArguments.__post_init__", "They must join the other ranks first."),
@@ -106,8 +108,8 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("compat._destroy_unless_default", "dist.destroy_process_group", "The next trial needs the group."),
         Patch("compat._stop_search", "study.stop", "Optuna's works only inside study.optimize."),
         Patch("compat._state_without_patches", "study.__getstate__", "Optuna's callbacks often pickle the study."),
-        Patch("progress.Progress._show_warning", "warnings.showwarning", "A warning must not garble the bar."),
-        Patch("progress.Progress._above_the_bar", "handler.emit", "Nor must a log line."),
+        Patch("screens.Terminal.write_above", "warnings.showwarning", "A warning must not garble the bar."),
+        Patch("screens.Terminal.write_above", "handler.emit", "Nor must a log line."),
         Patch("trial_arguments.TrialValues.build_model", "trainer.call_model_init", "It must get the trial's values."),
         Patch("compat.replace_backend", "storage._backend", "Set: a journal must outlive a torn line."),
         Patch("objective.Objective.set_up", "trainer._hp_search_setup", "Stock would truncate the values."),

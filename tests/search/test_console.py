@@ -3,6 +3,7 @@
 import logging
 import re
 import warnings
+from collections import defaultdict
 from types import SimpleNamespace
 
 import datasets
@@ -17,14 +18,18 @@ from toys import EVALUATING, trainer
 
 
 def as_a_terminal_shows(path):
-    """The lines that are left when each carriage return has written over its line."""
-    lines = []
-    for written in path.read_bytes().decode().split("\n"):
-        line = ""
-        for part in written.split("\r"):
-            line = part + line[len(part) :]
-        lines += [line.rstrip()] if line.strip() else []
-    return lines
+    """The lines that are left when all carriage returns and moves of the cursor have had their effect."""
+    lines, row, column = defaultdict(str), 0, 0
+    for part in re.split(r"(\r|\n|\x1b\[A)", path.read_bytes().decode()):
+        if part == "\x1b[A":
+            row -= 1
+        elif part in ("\r", "\n"):
+            row += part == "\n"
+            column = 0
+        else:
+            lines[row] = lines[row][:column].ljust(column) + part + lines[row][column + len(part) :]
+            column += len(part)
+    return [lines[row].rstrip() for row in sorted(lines) if lines[row].strip()]
 
 
 def test_one_bar_stays_below_one_line_for_each_trial(ranks):
@@ -100,3 +105,23 @@ def test_the_count_of_trials_goes_by_a_grid_that_is_smaller(ranks, n_trials, tot
 
     ranks.run(body, 1)
     assert re.findall(r"(\d+) of (\d+) done", ranks.output) == [(str(done + 1), str(total)) for done in range(total)]
+
+
+def test_a_table_stays_whole_below_the_lines_that_are_logged(ranks):
+    def body(rank):
+        study = optuna.create_study()
+        console = progress.Progress(14, None, as_lines=False, has_table=True)
+        for number in range(14):
+            study.ask().suggest_categorical("note", ["{red}\x1b[2J"])
+            console.begin(number)
+            logging.getLogger("hf_ddp_ext").warning(f"line {number}")
+            console.advance(study, study.tell(number, number))
+        console.close()
+
+    ranks.run(body, 1)
+    lines = [line for line in as_a_terminal_shows(ranks.folder / "launch-1.log") if "new study" not in line]
+    assert lines[:14] == [f"[hf_ddp_ext] line {number}" for number in range(14)]
+    assert lines[14].split() == ["trial", "state", "step", "score", "time", "left", "values"]
+    rows = [[str(number), "complete", str(number), r"note={red}\x1b[2J"] for number in range(2, 14)]
+    assert [line.split() for line in lines[15:-1]] == rows
+    assert lines[-1].startswith("14 of 14 done, best so far 0 (trial 0)")

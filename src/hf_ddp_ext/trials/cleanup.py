@@ -6,20 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from accelerate.utils.memory import clear_device_cache
-from transformers import ProgressCallback, Trainer
+from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search.coordinator.screens import in_notebook
 from hf_ddp_ext.trainer import strategies
 
 
 @contextmanager
 def without_progress_bars(trainer: Trainer) -> Iterator[None]:
-    """Take a trainer's own bars away for a while. A search has one bar, for all of its trials."""
+    """Take a trainer's own bars away for a while, and in a notebook all that it shows. The search speaks for it."""
+    kinds: tuple[type, ...] = (ProgressCallback,)
+    if in_notebook():
+        from transformers.utils.notebook import NotebookProgressCallback
+
+        kinds += (NotebookProgressCallback, PrinterCallback)
     callbacks = trainer.callback_handler.callbacks
-    bars = [(index, callback) for index, callback in enumerate(callbacks) if isinstance(callback, ProgressCallback)]
-    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, ProgressCallback)]
+    bars = [(index, callback) for index, callback in enumerate(callbacks) if isinstance(callback, kinds)]
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, kinds)]
     try:
         yield
     finally:

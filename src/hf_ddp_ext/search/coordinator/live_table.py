@@ -1,4 +1,4 @@
-"""A table of a sweep's trials that stays at the bottom of a terminal."""
+"""A table of a search's trials, which changes as they run."""
 
 import time
 from collections.abc import Mapping
@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from optuna.trial import FrozenTrial
 from tqdm import tqdm
 
+from hf_ddp_ext import masking
+from hf_ddp_ext.search.coordinator.screens import Notebook, Terminal
 from hf_ddp_ext.search.messages import TrialCall
 from hf_ddp_ext.search.study.describe import listed, short, step_of
 
-_MOST_ENDED = 12
+_HEAD = ("trial", "state", "step", "score", "time left", "values")
+_DRAW_EVERY_S = 0.2
 
 
 @dataclass
@@ -27,62 +30,57 @@ class _Row:
 
 
 class LiveTable:
-    """Shows the running trials, and the last ones that have ended. Log lines appear above it."""
+    """Shows the running trials, and the last ones that have ended."""
 
-    def __init__(self) -> None:
-        from rich.console import Console
-        from rich.live import Live
-
+    def __init__(self, screen: Terminal | Notebook) -> None:
+        self._screen = screen
         self._rows: dict[int, _Row] = {}
         self._status = ""
-        self._live = Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)
-
-    def __enter__(self) -> "LiveTable":
-        self._live.start()
-        return self
-
-    def __exit__(self, *unused: object) -> None:
-        self._live.stop()
+        self._drawn_at = 0.0
 
     def begin(self, number: int) -> None:
-        row = self._rows[number] = self._rows.pop(number, _Row())
+        row = self._move_last(number)
         row.state = "running"
         row.first_seen = None
+        self._draw()
 
     def hear(self, call: TrialCall, values: Mapping[str, object]) -> None:
         row = self._rows[call.number]
         row.values = listed(values)
         if call.name == "note_step":
             step, last = (int(str(each)) for each in call.args)
-            first, since = row.first_seen = row.first_seen or (step, time.monotonic())
+            row.first_seen = row.first_seen or (step, time.monotonic())
+            first, since = row.first_seen
             row.step = f"{step} of {last}"
             if step > first:
                 row.left = tqdm.format_interval((time.monotonic() - since) / (step - first) * (last - step))
         elif call.name in ("report", "report_and_judge"):
             row.score = short(call.args[0])
-        if call.name in ("note", "note_step", "report", "report_and_judge"):
+        is_due = time.monotonic() - self._drawn_at > _DRAW_EVERY_S  # an objective may report in a tight loop
+        if call.name in ("note", "note_step") or is_due:
             self._draw()
 
     def end(self, trial: FrozenTrial, state: str, status: str) -> None:
-        row = self._rows[trial.number] = self._rows.pop(trial.number, _Row())
+        row = self._move_last(trial.number)
         row.state = state
         row.values = listed(trial.params)
         row.step = str(step_of(trial) or "")
-        row.score = row.score if trial.value is None else short(trial.value)
+        row.score = ", ".join(map(short, trial.values or ())) or row.score
         row.left = ""
         self._status = status
         self._draw()
 
-    def _draw(self) -> None:
-        from rich.table import Table
-        from rich.text import Text
+    def _move_last(self, number: int) -> _Row:
+        """Return a trial's row. The rows are kept in the order in which their states last changed."""
+        self._rows[number] = self._rows.pop(number, _Row())
+        return self._rows[number]
 
+    def _draw(self) -> None:
         running = [number for number, row in self._rows.items() if row.state == "running"]
-        ended = [number for number in self._rows if number not in running][-_MOST_ENDED:]
-        table = Table("trial", "state", "values", "step", "score", "time left", box=None, caption_justify="left")
-        table.caption = Text(self._status)
+        ended = [number for number in self._rows if number not in running][-self._screen.most_ended_trials :]
+        cells = [_HEAD]
         for number in sorted([*ended, *running]):
             row = self._rows[number]
-            # As Text, a value such as "[red]" is not taken for markup.
-            table.add_row(*map(Text, (str(number), row.state, row.values, row.step, row.score, row.left)))
-        self._live.update(table, refresh=True)
+            cells.append((str(number), row.state, row.step, row.score, row.left, masking.mask(row.values)))
+        self._screen.show_table(cells, self._status)
+        self._drawn_at = time.monotonic()

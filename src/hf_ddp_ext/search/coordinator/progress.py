@@ -1,24 +1,22 @@
-"""The console of a search: one line for each finished trial, and one progress bar."""
+"""The console of a search: one line for each finished trial and one progress bar, or else one table."""
 
 import logging
 import os
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.coordinator.live_table import LiveTable
+from hf_ddp_ext.search.coordinator.screens import Notebook, Terminal, in_notebook
 from hf_ddp_ext.search.messages import TrialCall
 from hf_ddp_ext.search.study.describe import best_trials, listed, short, step_of
 from hf_ddp_ext.search.study.records import TrialRecord
-
-_LOGGERS_WITH_HANDLERS = (None, "hf_ddp_ext", "optuna", "transformers", "datasets")
 
 
 @contextmanager
@@ -35,14 +33,19 @@ def quiet_optuna() -> Iterator[None]:
 
 
 def wants_bar(show_progress_bar: bool | None, disable_tqdm: bool | None) -> bool:
-    """Go by the search's option, or else by the trainer's argument, or else by whether a terminal is watching."""
+    """Go by the search's option, or else by the trainer's argument, or else by whether a terminal is watching.
+
+    A notebook gets its table whatever the trainer's argument is.
+    """
     if show_progress_bar is not None:
         return show_progress_bar
+    if in_notebook():
+        return True
     return os.isatty(2) if disable_tqdm is None else not disable_tqdm
 
 
 class Progress:
-    """Shows a bar, or with `as_lines` puts what the bar would say at the end of each trial's line."""
+    """Shows a bar or a table, or with `as_lines` puts what the bar would say at the end of each trial's line."""
 
     def __init__(self, total: int | None, timeout: float | None, as_lines: bool, has_table: bool = False) -> None:
         self._total = total
@@ -53,15 +56,17 @@ class Progress:
         self._status = self._count()
         self._patcher = Patcher()
         self._has_events = has_table
-        self._table = self._patcher.enter_context(LiveTable()) if has_table and not as_lines else None
-        as_lines |= has_table
-        layout = "{percentage:3.0f}%|{bar}| {desc}" if total else "{desc}"
-        self._bar = None if as_lines else tqdm(total=total, bar_format=layout, desc=self._status, dynamic_ncols=True)
-        if self._bar is not None:
-            self._patcher.apply(warnings, "showwarning", self._show_warning)
-            for handler in {each for name in _LOGGERS_WITH_HANDLERS for each in logging.getLogger(name).handlers}:
-                if not isinstance(handler, logging.FileHandler | logging.NullHandler):
-                    self._patcher.apply(handler, "emit", self._above_the_bar)
+        self._table: LiveTable | None = None
+        self._bar: Terminal | None = None
+        if as_lines:
+            return
+        if in_notebook():
+            self._table = LiveTable(Notebook())
+        elif has_table:
+            self._table = LiveTable(Terminal(self._patcher))
+        else:
+            self._bar = Terminal(self._patcher)
+            self._show_bar()
 
     def outlook(self) -> dict[str, float | None]:
         """Return how far this job is, for its lease. `hf-ddp study status` reads it from there."""
@@ -84,8 +89,8 @@ class Progress:
             self._table.hear(call, trial.params)
         elif self._has_events and call.name == "note" and "command" in call.kwargs:
             logger.info(f"Trial {call.number} starts" + (f" with {listed(trial.params)}." if trial.params else "."))
-        elif self._bar is not None and call.name == "note_step":
-            self._bar.set_description_str(f"{self._status}; trial {call.number} at step {call.args[0]}")
+        elif call.name == "note_step":
+            self._show_bar(f"; trial {call.number} at step {call.args[0]}")
 
     def advance(self, study: optuna.Study, trial: FrozenTrial) -> None:
         self._done += 1
@@ -102,38 +107,25 @@ class Progress:
             self._table.end(trial, trial.state.name.lower(), self._status)
             if trial.state == TrialState.FAIL:
                 say(_describe(trial))
-            return
-        if self._bar is None:
+        elif self._bar:
+            self._show_bar()
+            self._bar.write_above(say, _describe(trial))
+        else:
             say(f"{_describe(trial)} [{self._status}]")
-            return
-        self._bar.n = self._done
-        self._bar.set_description_str(self._status, refresh=False)
-        self._above_the_bar(say, _describe(trial))
 
     def close(self) -> None:
+        self._show_bar()
         self._patcher.close()
-        if self._bar is not None:
-            self._bar.set_description_str(self._status, refresh=False)
-            self._bar.close()
+
+    def _show_bar(self, detail: str = "") -> None:
+        if self._bar:
+            self._bar.show_bar(self._done, self._total, self._status + detail)
 
     def _count(self) -> str:
         return f"{self._done} of {self._total} done" if self._total else f"{self._done} done"
 
     def _seconds_left(self) -> float | None:
         return None if self._expected_s is None else max(0.0, self._began + self._expected_s - time.monotonic())
-
-    def _show_warning(self, original: Callable[..., object], *args: object, **kwargs: object) -> None:
-        self._above_the_bar(original, *args, **kwargs)
-
-    def _above_the_bar(self, write: Callable[..., object], *args: object, **kwargs: object) -> None:
-        """Take the bar off the screen while `write` runs, and draw it again below.
-
-        It takes no lock, because the report of a hang is logged through here while other threads are stuck.
-        """
-        assert self._bar is not None
-        self._bar.clear(nolock=True)
-        write(*args, **kwargs)
-        self._bar.refresh(nolock=True)
 
 
 def _unfinished_work(study: optuna.Study, ended: FrozenTrial) -> float:
