@@ -79,7 +79,7 @@ class Attributes(NamedTuple):
                 yield f"{self.module} no longer uses {name}"
 
 
-_LOADERS = [
+_LOADERS: list[Member | Attributes] = [
     Member(data_loader.BatchSamplerShard, "__init__", "batch_sampler num_processes process_index"),
     Member(data_loader.IterableDatasetShard, "__init__", "dataset batch_size"),
     Member(data_loader.DataLoaderDispatcher, "__init__", "dataset split_batches"),
@@ -89,7 +89,7 @@ _LOADERS = [
     Attributes("datasets.iterable_dataset", "_distributed"),
     Attributes("datasets.arrow_dataset", "_format_type"),
 ]
-_LOSS = [
+_LOSS: list[Member | Attributes] = [
     Member(Trainer, "_get_num_items_in_batch", "batch_samples device"),
     Attributes("transformers.trainer", "average_tokens_across_devices"),
     Attributes("transformers.trainer", "_loss_shifts_labels", since="5.10"),
