@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 import toys
-from hf_ddp_ext.trainer.strategies import all_reduce
 from toys import KEEPING_BEST, On, Regressor, rate_space, searcher, states, study_of
 
 PLACES = ["hp_space", "model_init", "data", "forward", "backward", "callback", "metrics", "saving", "train_end"]
@@ -233,7 +232,6 @@ def test_200_trials_with_a_third_failing_leak_nothing(ranks):
 
         def should_fail(number, place):
             if place == "hp_space":
-                all_reduce.SHARE_FROM_BYTES = number % 2 << 40  # both ways of summing
                 usage[number] = (process.memory_info().rss >> 20, process.num_threads(), process.num_fds())
             return faults.get(number) == (rank, place)
 

@@ -11,7 +11,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import toys
 from hf_ddp_ext import DDPTrainingArguments
-from hf_ddp_ext.trainer.strategies import all_reduce
 from toys import SGD, On, Regressor, close_to, global_batches, points, reference, trainer, weights
 
 SHARDS = [points(12), points(12, 100), points(12, 200)]
@@ -30,7 +29,7 @@ def with_and_without(ranks, body, count=3):
 @pytest.mark.parametrize("way", ["replaced", "kept"])
 def test_a_callback_may_replace_or_keep_gradients(ranks, way):
     def body(rank, stock):
-        all_reduce.SHARE_FROM_BYTES, model, kept = 0, Regressor(), []
+        model, kept = Regressor(), []
 
         def edit(state, control):
             if way == "replaced":

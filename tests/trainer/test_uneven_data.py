@@ -10,7 +10,6 @@ from datasets.distributed import split_dataset_by_node
 from torch import nn
 
 import toys
-from hf_ddp_ext.trainer.strategies import all_reduce
 from toys import SGD, Regressor, Stream, close_to, global_batches, points, reference, sentences, trainer, weights
 
 pytestmark = pytest.mark.usefixtures("each_backend")
@@ -39,7 +38,6 @@ def test_random_shards_match_one_process(ranks, labels, seed):
     settings |= {"ddp_bucket_cap_mb": draw.choice([0, 25]), toys.CHECKPOINTING: draw.random() < 0.5}
 
     def run(rank, shards, **changes):
-        all_reduce.SHARE_FROM_BYTES = 0 if seed in (1, 2) else 1 << 40  # both ways of summing
         if seed % 2:
             given = {"train": Stream(shards[rank]), "ddp_presharded_data": True, "max_steps": len(batches)}
         else:

@@ -11,7 +11,7 @@ import hashlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -243,15 +243,6 @@ class Group:
         # script has ended meanwhile, the process aborts.
         self._last_work = work if on_gloo else None
         self._observer.progress()
-
-    def wait_until(self, op: str, is_done: Callable[[], bool]) -> None:
-        """Wait for the members by other means, as long as a collective would. `is_done` should block briefly."""
-        deadline = time.monotonic() + self._timeout
-        with self.waiting(op):
-            while not is_done():
-                self._observer.check()
-                if time.monotonic() > deadline:
-                    raise dist.DistError(f"Timed out after {self._timeout:g} s (ddp_timeout) in {op}.")
 
     # Connecting.
 

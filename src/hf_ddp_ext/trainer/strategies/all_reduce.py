@@ -9,30 +9,23 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.distributed.shared_memory import SharedArena
 from hf_ddp_ext.trainer.compat.ddp import CommHook
 
 OP = "the gradient all-reduce"
-SHARE_FROM_BYTES = 4 << 20
 _BUCKET_BYTES = 25 << 20
 
 
 class AllReduceHook:
-    """Sends a bucket to the user's own hook, or through shared memory, or to torch's all-reduce."""
+    """Sends a bucket to the user's own hook, or to torch's all-reduce."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._process_group: dist.ProcessGroup | None = None
-        self._arena: SharedArena | None = None
         self._users: tuple[object, CommHook] | None = None
         self._error: BaseException | None = None
 
-    def set_up(self, parameters: Sequence[nn.Parameter], process_group: dist.ProcessGroup) -> None:
-        """Collective: map shared memory if the model is large enough, on the CPU, and on one machine."""
+    def set_up(self, process_group: dist.ProcessGroup) -> None:
         self._process_group = None if process_group is self._group.torch_group else process_group
-        worthwhile = sum(each.nbytes for each in parameters) >= SHARE_FROM_BYTES
-        if worthwhile and self._process_group is None and all(each.is_cpu for each in parameters):
-            self._arena = SharedArena.create(self._group)
 
     def dispatch_to(self, state: object, hook: CommHook) -> None:
         if self._users:
@@ -57,15 +50,11 @@ class AllReduceHook:
             return self._users[1](self._users[0], bucket)
         group = self._group
         tensor = bucket.buffer()
-        in_shared_memory = self._arena is not None and not tensor.is_sparse
-        if self._process_group or (compat.CAN_CUT_GLOO and not in_shared_memory):
+        if self._process_group or compat.CAN_CUT_GLOO:
             return allreduce_hook(self._process_group, bucket)  # type: ignore[arg-type]
         try:
-            if self._arena and in_shared_memory:
-                self._arena.average(OP, tensor)
-            else:  # on Windows nothing can wake the reducer from its wait, so we wait here
-                with group.waiting(OP):
-                    group.all_reduce(tensor.div_(group.size))
+            with group.waiting(OP):  # on Windows nothing can wake the reducer from its wait, so we wait here
+                group.all_reduce(tensor.div_(group.size))
         except BaseException as error:
             self._error = error
             raise

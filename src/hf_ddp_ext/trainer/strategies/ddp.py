@@ -37,7 +37,8 @@ class DDPStrategy(Strategy):
         trainer = self.trainer
         if not self._wrapper_is_the_users:
             self.session.wrapper = trainer.model_wrapped
-        self._reducer = reducer = Reducer.of(trainer.model_wrapped)
+        reducer = Reducer.of(trainer.model_wrapped)
+        self._reducer = reducer
         ignored = set(reducer.wrapper.parameters_to_ignore) if reducer else set()
         shares_buffers = (
             reducer.wrapper.broadcast_buffers if reducer else trainer.args.ddp_broadcast_buffers is not False
@@ -53,7 +54,7 @@ class DDPStrategy(Strategy):
         self._hook = AllReduceHook(self.group)
         self._reduced = {id(parameter) for parameter in reducer.parameters} if reducer else set()
         if reducer and self.group.backend == "gloo" and not reducer.has_hook:
-            self._hook.set_up(reducer.parameters, reducer.wrapper.process_group)
+            self._hook.set_up(reducer.wrapper.process_group)
             with suppress(RuntimeError):  # it has a built-in hook, or ours from an earlier call
                 reducer.register(self._hook.as_function())
                 reducer.intercept_hooks(self._hook.dispatch_to if self._uses_reducer else _ignore_hook, patcher)
@@ -97,7 +98,8 @@ class DDPStrategy(Strategy):
     def _give_up_static_graph_if_needed(self, reducer: Reducer, what: Pass) -> None:
         """A static graph is learnt from the first pass, which must therefore go through the reducer on all ranks."""
         if self._is_first_step and reducer.wrapper.static_graph and not (what.is_last and what.may_overlap):
-            reducer.wrapper.static_graph = self._uses_reducer = False
+            reducer.wrapper.static_graph = False
+            self._uses_reducer = False
         self._is_first_step = False
 
     def backward(self, run: Callable[[], None], roots: Sequence[torch.Tensor], is_trainers: bool) -> None:
