@@ -17,6 +17,7 @@ from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Search
 from hf_ddp_ext.search.study.results import best_runs, findings, why_none_succeeded
 from hf_ddp_ext.search.worker import hub_lookups
+from hf_ddp_ext.trials.checks.input_check import InputCheck
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -55,7 +56,7 @@ def optimize(
     with job.call("optimize()"), compat.keeping_default_group() if job.size > 1 else nullcontext():
         search = Search(job, Options.parse("optimize()", job.size, options))
         with hub_lookups.asking_once():
-            study = search.run(lambda active: objective(active.trial))
+            study = search.run(lambda active: InputCheck(objective, active).run())
         search.raise_if_unfinished()
         zero.agree_on_ids(job.group)
     runs = best_runs(study, search.summary.choices)

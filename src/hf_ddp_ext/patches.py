@@ -130,6 +130,7 @@ PATCHES: dict[Lifetime, list[Patch]] = {
     Lifetime.CALL: [
         # train()
         Patch("worker._report_after_save", "trainer.callback_handler.call_event", "Ray must hear of checkpoints."),
+        Patch("trial_arguments.build_for_generation", "trainer.call_model_init", "Stock loses generation_config."),
         Patch("call.TrainCall.load_weights", "trainer._load_from_checkpoint", "Stock loses some trained weights."),
         Patch("weights._RenamingLoader.load", "model.load_state_dict", "Weights may be saved under other names."),
         Patch("call.TrainCall.loop", "trainer._inner_training_loop", "All ranks must restart together."),

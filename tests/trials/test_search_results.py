@@ -172,14 +172,3 @@ def test_a_searched_field_that_changes_nothing_is_refused(ranks, use, outcome):
 
     result = ranks.agreed(body)
     assert ("warned" if "nothing was seen to read" in ranks.output else result) == outcome
-
-
-def test_a_study_begun_with_other_settings_gets_one_warning(ranks):
-    def body(rank, **changes):
-        searcher(**changes).hyperparameter_search(rate_space, n_trials=1, storage="study.log", load_if_exists=True)
-
-    ranks.run(body)
-    ranks.run(lambda rank: body(rank, learning_rate=0.5, per_device_train_batch_size=8), 1)
-    assert "other settings" not in ranks.output
-    ranks.run(lambda rank: body(rank, weight_decay=0.1))
-    assert ranks.output.count("other settings") == 1 and "\n  weight_decay " in ranks.output

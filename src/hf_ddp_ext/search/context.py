@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 
 import optuna
 
-from hf_ddp_ext.search.coordinator.changes import Inputs
 from hf_ddp_ext.search.coordinator.direction import Recognizer
+from hf_ddp_ext.search.study.digests import Named
 
 
 @dataclass
 class SearchContext:
     """`optimize` knows none of this. Only rank 0's is used."""
 
-    settings: Mapping[str, str] = field(default_factory=dict)
-    """The fixed arguments that the scores depend on."""
-    inputs: Inputs | None = None
+    digests: Named = field(default_factory=dict)
+    """What the scores of all trials depend on. A stored study is refused if any of it has changed."""
     first: Mapping[str, object] = field(default_factory=dict)
     """The user's own values, to be tried before any are sampled."""
     recognize: Recognizer | None = None

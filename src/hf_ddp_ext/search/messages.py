@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hf_ddp_ext.monitor.report import Report
-from hf_ddp_ext.search.coordinator.changes import Inputs
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.study.folders import Folder, PausedState
 
@@ -142,5 +141,5 @@ class StudyCall:
     kwargs: dict[str, object] = field(default_factory=dict)
 
 
-Finding = Goal | Inputs | OwnRates
+Finding = Goal | OwnRates
 """What a trial has found out about the search. The coordinator raises if that rules out a true result."""

@@ -125,7 +125,6 @@ class Search:
             patcher.callback(coordinator.close)
             compat.redirect_stop(study, coordinator.stop, patcher)
             coordinator.check_study()
-            coordinator.recovery.compare_setup(context.settings)
             storage.queue_first(study, context.first)
             if job.size == 1:
                 return rpc.Client(self._keys, job, coordinator.handle)

@@ -1,25 +1,24 @@
 """`hyperparameter_search` on top of the search core, and the model that the trainer holds afterwards."""
 
 import copy
-import dataclasses
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import optuna
-from transformers import Trainer, TrainingArguments
-from transformers.trainer_utils import BestRun, TrainOutput, default_hp_space_optuna
+from transformers import Trainer
+from transformers.trainer_utils import BestRun, TrainOutput
 
-from hf_ddp_ext import masking
 from hf_ddp_ext.log import logger, nearest, say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search import compat, goals
+from hf_ddp_ext.search import goals
 from hf_ddp_ext.search.context import SearchContext
-from hf_ddp_ext.search.coordinator.changes import Inputs
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.run import Search
+from hf_ddp_ext.search.study import digests
 from hf_ddp_ext.search.study.describe import best_trials
 from hf_ddp_ext.search.study.results import best_runs, findings, why_none_succeeded
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
@@ -27,12 +26,11 @@ from hf_ddp_ext.search.worker.replay_trial import ReplayTrial
 from hf_ddp_ext.trainer import calls, strategies
 from hf_ddp_ext.trainer.data.train_data import is_presharded
 from hf_ddp_ext.trainer.session import TrainerSession
-from hf_ddp_ext.trainer.training import settings
-from hf_ddp_ext.trials import cleanup, first_trial, scores, trial_arguments, winner
+from hf_ddp_ext.trials import cleanup, default_space, first_trial, scores, trial_arguments, winner
 from hf_ddp_ext.trials.checks import fingerprint, plain_optuna
 from hf_ddp_ext.trials.objective import Objective, SearchFunctions, Space
 
-_DATA = {"train_dataset": fingerprint.TRAINING, "eval_dataset": fingerprint.VALIDATION}
+_DATA = {"train_dataset": digests.TRAINING, "eval_dataset": digests.VALIDATION}
 _STOCK_PARAMETERS = {
     "hp_space": None,
     "compute_objective": None,
@@ -64,8 +62,8 @@ def by_name(args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str,
 def hyperparameter_search(
     trainer: Trainer, given: dict[str, Any], keep: Callable[[optuna.Study], None]
 ) -> BestRun | list[BestRun]:
-    """Collective. Every rank returns the same best run, or raises naming the same first cause."""
-    space = given.pop("hp_space") or default_hp_space_optuna
+    """Collective: run the search. Every rank returns the same best run, or raises naming the same first cause."""
+    space = given.pop("hp_space") or default_space.of(trainer)
     functions = SearchFunctions(space, given.pop("compute_objective"), given.pop("hp_name"))
     with calls.call(trainer, "hyperparameter_search()") as job:
         options = Options.parse("hyperparameter_search()", job.size, given)
@@ -75,7 +73,9 @@ def hyperparameter_search(
             winner.release(trainer, job)
         elif search.may_be_continued and trainer.state.global_step:
             winner.build_untrained(trainer, job)
-        known = _known(trainer, job, options, functions, search.may_be_continued)
+        trial_arguments.follow_assignments(trainer)
+        trial_arguments.stop_watching(trainer)
+        known = _context(trainer, job, options, functions, search.may_be_continued)
         data = {name: getattr(trainer, name) for name in _DATA}
         with Patcher() as patcher:
             patcher.set(trainer, "state", copy.deepcopy(trainer.state))  # the last trial's would differ by rank
@@ -100,7 +100,8 @@ def hyperparameter_search(
         for run in best:
             run.hyperparameters.hp_space = space
             run.hyperparameters.study = study
-        winner.load(trainer, job, best_trials(study)[0], lambda held: apply_values(trainer, job, best[0], held).drawn)
+        drawn = winner.load(trainer, job, best_trials(study)[0], partial(apply_values, trainer, job, best[0]))
+        trial_arguments.watch_assignments(trainer, drawn)
         TrainerSession.of(trainer).searched_data = {
             name: getattr(trainer, name) for name in _DATA if getattr(trainer, name) is not data[name]
         }
@@ -130,57 +131,37 @@ def _check(trainer: Trainer, job: Job, options: Options) -> None:
         )
 
 
-def _known(
+def _context(
     trainer: Trainer, job: Job, options: Options, functions: SearchFunctions, may_be_continued: bool
 ) -> SearchContext:
-    """Collective."""
+    """Collective: return what the search should know about the trainer."""
 
     def recognize(score: float, metrics: Mapping[str, float]) -> Goal:
         if functions.compute_objective:
             return goals.of_value(score, [scores.measured([metrics], trainer.args)])
         return scores.default_goal(metrics, trainer.args)
 
-    known = SearchContext(_describe(trainer, job), recognize=recognize)
+    known = SearchContext(recognize=recognize)
     if options.scheduler:
         known.first = first_trial.values_in(functions.hp_space, trainer.args)
     if may_be_continued:
         job.position.mark("the fingerprint of the data and the model")
-        known.inputs = Inputs(fingerprint.of_trainer(trainer, job.group))
+        known.digests = fingerprint.of_trainer(trainer, job.group) | fingerprint.of_arguments(trainer.args, job.size)
         for name, left in TrainerSession.of(trainer).searched_data.items():
             if getattr(trainer, name) is left:
-                known.inputs.parts[_DATA[name]] = {}
+                known.digests.pop(_DATA[name], None)
     return known
-
-
-def _describe(trainer: Trainer, job: Job) -> dict[str, str]:
-    """Return the fixed arguments that the scores depend on, to warn if a later job differs."""
-    args = trainer.args
-    found = {}
-    found["global batch"] = str(args.per_device_train_batch_size * args.gradient_accumulation_steps * job.size)
-    stock = {each.name for each in dataclasses.fields(TrainingArguments)}
-    added = [
-        each.name for each in dataclasses.fields(args) if each.name not in stock and not each.name.startswith("ddp_")
-    ]
-    for name in (*settings.DECIDE_SCORES, *added):
-        if isinstance(value := getattr(args, name, None), str | int | float | None):
-            found[name] = masking.mask_value(name, settings.show(value))
-    return found
 
 
 def apply_values(trainer: Trainer, job: Job, best: BestRun, patcher: Patcher) -> trial_arguments.TrialValues:
     """Give the trainer's arguments and `model_init` a finished trial's values, until `patcher` closes."""
     values = best.hyperparameters
     number = int(best.run_id) if str(best.run_id).isdigit() else 0
-    trial = ReplayTrial(values, number)
-    if study := getattr(values, "study", None):
-        # The study as this trial first saw it, for code that looks for repeats or stops the search.
-        trials = study.get_trials(deepcopy=False)
-        copied = compat.StudyCopy.of(study)
-        trial.study = dataclasses.replace(copied, trials=trials[:number]).open()
-        trial.study.stop = tuple  # type: ignore[assignment, method-assign]
-        for key, value in trials[number].user_attrs.items():
-            trial.set_user_attr(key, value)
+    study = getattr(values, "study", None)
+    trial = ReplayTrial.of(study, number, values) if study else ReplayTrial(values, number)
     space = getattr(values, "hp_space", None)
+    if space is None:
+        trial.answers.update(values)  # `model_init` may look for what `hp_space` had drawn
     drawn = dict(space(trial)) if space else dict(values)
     # A value that joined the space later was not searched in this trial, so the trial had the arguments' own.
     for name, stand_in in trial.missing.items():
@@ -212,22 +193,41 @@ def train(
     if trainer.args.world_size > 1 and TrainerSession.of(trainer).trial is None:
         with calls.call(trainer, "train()") as job:
             plain_optuna.refuse_different_trials(job.group)
-    if not isinstance(trial, BestRun):
+    if not (isinstance(trial, BestRun) or trial_arguments.has_searched(trainer)):
         return calls.train(trainer, stock, resume_from_checkpoint, trial, *args, **kwargs)
     job = calls.job_for(trainer.args)
+    trial_arguments.follow_assignments(trainer)
+    drawn = None
     with Patcher() as patcher:
-        applied = apply_values(trainer, job, trial, patcher)
-        known = trial_arguments.argument_names(trainer.args)
-        unknown = [name for name in trial.hyperparameters if name not in known]
-        if unknown and not getattr(trial.hyperparameters, "hp_space", None):
-            if trainer.model_init is not None:
-                trainer.call_model_init(None)
-            for name in [name for name in unknown if name not in applied.names_read]:
-                raise ValueError(
-                    f"The run's value {name!r} is no training argument, and model_init does not ask for it."
-                    f"{nearest(name, known)} Pass the very BestRun that the search returned, which knows its hp_space."
-                )
-        elif unknown and trainer.model_init is None:
+        if isinstance(trial, BestRun):
+            applied = apply_values(trainer, job, trial, patcher)
+            _refuse_unknown_values(trainer, trial, applied)
+            drawn = applied.drawn
+            trial = None
+        else:
+            patcher.apply(trainer, "call_model_init", partial(trial_arguments.build_for_generation, trainer))
+        if drawn is not None or trainer.model_init is not None:
+            strategies.choose(trainer, job.group).renew_accelerator()  # the last one was built for other values
+        output = calls.train(trainer, stock, resume_from_checkpoint, trial, *args, **kwargs)
+    if drawn is not None:
+        winner.HeldWinner(trainer, drawn)
+    return output
+
+
+def _refuse_unknown_values(trainer: Trainer, best: BestRun, applied: trial_arguments.TrialValues) -> None:
+    """Raise if a run has a value that would reach neither the arguments nor the model."""
+    known = trial_arguments.argument_names(trainer.args)
+    unknown = [name for name in best.hyperparameters if name not in known]
+    if not unknown:
+        return
+    if getattr(best.hyperparameters, "hp_space", None):
+        if trainer.model_init is None:
             say_once(f"This trainer has no model_init, so {unknown} count only where hp_space makes arguments of them.")
-        strategies.choose(trainer, job.group).renew_accelerator()
-        return calls.train(trainer, stock, resume_from_checkpoint, None, *args, **kwargs)
+        return
+    if trainer.model_init is not None:
+        trainer.call_model_init(None)
+    if unread := [name for name in unknown if name not in applied.names_read]:
+        raise ValueError(
+            f"The run's value {unread[0]!r} is no training argument, and model_init does not ask for it."
+            f"{nearest(unread[0], known)} Pass the very BestRun that the search returned, which knows its hp_space."
+        )

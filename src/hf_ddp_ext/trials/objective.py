@@ -107,8 +107,10 @@ class Objective:
         self._strategy.set_up_trial(lambda: original(trial), self._patcher)
 
     def _check_and_name(self) -> None:
-        """Only when `model_init` has run are all of the trial's values known, to us and to `hp_name`."""
+        """Check, record and name the trial. All of its values are known only when `model_init` has run."""
         self._watch.refuse_misspelt()
+        if self._active.is_leader:
+            self._trial.note(arguments=list(map(str, self._values.drawn)), built=self._values.built)
         self._folder.name()
 
     def on_event(
@@ -128,7 +130,8 @@ class Objective:
     def _finish(self) -> float | list[float]:
         """Collective: score the weights that the training has ended with, and keep them if they may win."""
         if self._score is None:
-            self._active.metrics = metrics = self._scored_metrics() or self._evaluate_once()
+            metrics = self._scored_metrics() or self._evaluate_once()
+            self._active.metrics = metrics
             self._score = self._objective(metrics)
             self._keep_weights(self._score if isinstance(self._score, list) else [self._score])
         return self._score
@@ -154,7 +157,8 @@ class Objective:
             return
         self._last = (step, dict(metrics))
         self._active.metrics = dict(metrics)
-        self._trainer.objective = objective = self._objective(metrics)
+        objective = self._objective(metrics)
+        self._trainer.objective = objective
         if not isinstance(objective, list):
             self._callback.report(objective)
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 # Stock's default objective leaves out only the first three, and would add the others to the score.
 _BOOKKEEPING = re.compile(
     r"epoch|.*_runtime|.*_per_second|.*_model_preparation_time|.*_jit_compilation_time|.*num_input_tokens_seen"
-    r"|.*_mem_[cg]pu(_(alloc|peaked)_delta)?"
+    r"|.*_mem_[cg]pu(_(alloc|peaked)_delta)?|(.*_)?num_tokens"
 )
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -12,13 +13,14 @@ from transformers import Trainer, TrainingArguments
 
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.study.digests import Digests
 from hf_ddp_ext.search.worker import active_trial
 from hf_ddp_ext.search.worker.replay_trial import ReplayTrial
 from hf_ddp_ext.search.worker.shared_trial import SharedTrial
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trainer.training import merging
-from hf_ddp_ext.trials.checks import side_effects
+from hf_ddp_ext.trials.checks import fingerprint, side_effects
 
 _DERIVED = "ddp_derived_settings"
 _PRECISION_VARIABLE = "ACCELERATE_MIXED_PRECISION"  # where transformers 4 keeps fp16 and bf16
@@ -26,6 +28,8 @@ _RENAMED = {
     "gradient_checkpointing": "activation_checkpointing",
     "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
 }
+_searched: "weakref.WeakKeyDictionary[Trainer, tuple[dict[str, object], set[str]]]" = weakref.WeakKeyDictionary()
+"""For each trainer that has run a search, the arguments that it last followed, and the names that were searched."""
 
 
 @contextmanager
@@ -81,32 +85,75 @@ class TrialValues:
         self.drawn = drawn
         trial.names_read.clear()  # what hp_space has read has had no effect yet
         self.names_read = trial.names_read
-        self._is_built = False
+        self.built: Digests = {}
+        """Digests of the model, once `model_init` has built it."""
         self._waiting: list[Callable[[], None]] = []
         patcher.enter_context(applied(self._trainer, drawn))
         patcher.apply(self._trainer, "call_model_init", self.build_model)
 
     def build_model(self, original: Callable[[object], nn.Module], trial: object = None) -> nn.Module:
         model = original(self._trial)
-        self._is_built = True
+        self.built = fingerprint.of_built_model(model)
         while self._waiting:
             self._waiting.pop()()
         return with_generation_config(self._trainer, model)
 
     def when_built(self, action: Callable[[], None]) -> None:
-        """Trainer builds the model before it sets up a trial in some versions, and afterwards in others."""
-        if self._is_built:
+        """Act once the model exists. Some versions of Trainer build it before they set up a trial, others after."""
+        if self.built:
             action()
         else:
             self._waiting.append(action)
 
 
 def with_generation_config(trainer: Trainer, model: nn.Module) -> nn.Module:
-    """Seq2SeqTrainer gives `args.generation_config` only to the model that it is built with."""
+    """Give the model `args.generation_config`, which Seq2SeqTrainer gives only to the one that it is built with."""
     config = getattr(trainer.args, "generation_config", None)
     if config is not None and hasattr(trainer, "load_generation_config"):
         model.generation_config = trainer.load_generation_config(config)
     return model
+
+
+def build_for_generation(
+    trainer: Trainer, original: Callable[..., nn.Module], *args: object, **kw: object
+) -> nn.Module:
+    return with_generation_config(trainer, original(*args, **kw))
+
+
+def watch_assignments(trainer: Trainer, searched: Collection[str]) -> None:
+    """Note the arguments as a search leaves them. Its user is likely to assign the best values to them next."""
+    _searched[trainer] = (dict(vars(trainer.args)), set(searched))
+
+
+def stop_watching(trainer: Trainer) -> None:
+    _searched.pop(trainer, None)
+
+
+def has_searched(trainer: Trainer) -> bool:
+    return trainer in _searched
+
+
+def follow_assignments(trainer: Trainer) -> None:
+    """Let the arguments that were assigned since a search take effect for good, as they would in a trial."""
+    if trainer not in _searched:
+        return
+    before, searched = _searched[trainer]
+    own = vars(trainer.args)
+    assigned = {name: own[name] for name in before.keys() & own.keys() if own[name] is not before[name]}
+    chosen = _among_arguments(trainer.args, {name: value for name, value in assigned.items() if name in searched})
+    try:
+        own.update({name: before[name] for name in chosen})
+        assigned |= _changes(trainer.args, chosen)
+    finally:
+        own.update(assigned)
+    internals.follow_arguments(trainer, set(assigned))
+    watch_assignments(trainer, searched)
+
+
+def _among_arguments(args: TrainingArguments, drawn: Mapping[str, object]) -> dict[str, object]:
+    """Return the values that are training arguments, also under the names that newer versions have for them."""
+    chosen = {name: value for name, value in drawn.items() if name in argument_names(args)}
+    return chosen | {new: chosen[old] for old, new in _RENAMED.items() if old in chosen and new in vars(args)}
 
 
 @contextmanager
@@ -115,8 +162,7 @@ def applied(trainer: Trainer, drawn: Mapping[str, object]) -> Iterator[None]:
     args = trainer.args
     before = dict(vars(args))
     precision = os.environ.get(_PRECISION_VARIABLE)
-    chosen = {name: value for name, value in drawn.items() if name in argument_names(args)}
-    chosen |= {new: chosen[old] for old, new in _RENAMED.items() if old in chosen and new in before}
+    chosen = _among_arguments(args, drawn)
     try:
         vars(args).update({name: copy.copy(value) for name, value in before.items() if type(value) in (list, dict)})
         vars(args).update(_changes(args, chosen))
@@ -179,7 +225,7 @@ def _after(
 
 
 def _differ(one: object, other: object) -> bool:
-    """Other objects than plain values are built anew by each run, and cannot be compared."""
+    """Tell whether two plain values differ. Other objects are built anew by each run, and cannot be compared."""
     return isinstance(one, str | int | float | list | tuple | dict | None) and one != other
 
 

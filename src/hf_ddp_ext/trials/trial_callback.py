@@ -139,8 +139,8 @@ class TrialCallback:
         """Collective: surround each call that all ranks make."""
         trainer = self._trainer
         if not self._has_entered:
-            self._has_entered = True
             self._trainers.checks.meet(trainer)
+            self._has_entered = True
             patcher = self.cleanup.enter_context(Patcher())
             internals.isolate_loggers(
                 trainer, patcher, partial(_tensorboard_folder, self._active, trainer.args, self._folder)

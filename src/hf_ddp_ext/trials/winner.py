@@ -19,7 +19,7 @@ from hf_ddp_ext.errors import RankFailure
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search.study import folders
+from hf_ddp_ext.search.study import digests, folders
 from hf_ddp_ext.search.study.records import TrialRecord
 from hf_ddp_ext.trainer import strategies
 from hf_ddp_ext.trainer.checkpoint import checkpoints, weights, writer
@@ -27,6 +27,7 @@ from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.session import TrainerSession
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trials import cleanup, trial_arguments
+from hf_ddp_ext.trials.trial_arguments import TrialValues
 
 FORMAT_VERSION = 1
 _FILE = "hf_ddp_ext_model.pt"
@@ -84,30 +85,42 @@ class MissingModel(nn.Module):
             f"{self.why} Train that model again with trainer.train(trial=best), where best is what the search returned."
         )
 
-    forward = state_dict = named_parameters = refuse
+    forward = refuse
+    state_dict = refuse
+    named_parameters = refuse
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name) if name.startswith("_") else self.refuse()
 
 
-def load(trainer: Trainer, job: Job, trial: FrozenTrial, apply: Callable[[Patcher], Mapping[str, object]]) -> None:
-    """Collective: give the trainer a finished trial's model. `apply` gives it that trial's values, and returns them."""
+def load(trainer: Trainer, job: Job, trial: FrozenTrial, apply: Callable[[Patcher], TrialValues]) -> list[str]:
+    """Collective: give the trainer a finished trial's model, and return the names of that trial's values.
+
+    `apply` gives the trainer those values until its patcher closes.
+    """
     job.position.mark("loading the best model")
     cleanup.free_model(trainer, job.group)
+    record = TrialRecord.of(trial)
     with Patcher() as patcher:
         values = apply(patcher)
-        why = _load(strategies.choose(trainer, job.group), TrialRecord.of(trial))
+        why = _load(strategies.choose(trainer, job.group), record)
+    # A layer may hold the number of its rank, so one rank that builds the same is enough.
+    if not (why or job.group.any("the best trial's weights", [not digests.differ(record.built, values.built)])[0]):
+        why = "were trained in a model with other layers or settings than model_init now builds from the same values"
     if why:
         cleanup.free_model(trainer, job.group)
         missing = MissingModel(f"The weights of the best trial, {trial.number}, {why}.")
-        trainer.model = trainer.model_wrapped = trainer.callback_handler.model = missing
+        trainer.model = missing
+        trainer.model_wrapped = missing
+        trainer.callback_handler.model = missing
         if job.rank == 0:
             logger.warning(f"{missing.why} The trainer has no model until you call train(trial=best).")
-    HeldWinner(trainer, values)
+    HeldWinner(trainer, values.drawn)
+    return list(values.drawn)
 
 
 def _load(strategy: Strategy, record: TrialRecord) -> str | None:
-    """Return why the weights could not be loaded, which is the same on all ranks."""
+    """Load the weights into a new model. Return why that could not be done, which is the same on all ranks."""
     trainer = strategy.trainer
     group = strategy.group
     if not strategy.can_hold_best:
@@ -177,7 +190,8 @@ def _last_checkpoints(root: Path, record: TrialRecord) -> list[Path]:
     for path in (path for name in record.folders for path in (root / name).glob("checkpoint-*")):
         with suppress(OSError, ValueError, KeyError):
             state = json.loads((path / "trainer_state.json").read_text(encoding="utf-8"))
-            found += [path] if state["global_step"] >= state["max_steps"] else []
+            if state["global_step"] >= state["max_steps"]:
+                found.append(path)
     return found
 
 
@@ -212,7 +226,8 @@ class HeldWinner:
         self._model = weakref.ref(trainer.model)
         self._is_inside = False
         # These stand outside a subclass's methods, since Seq2SeqTrainer reads its settings before it calls Trainer's.
-        patcher = TrainerSession.of(trainer).winner = Patcher()
+        patcher = Patcher()
+        TrainerSession.of(trainer).winner = patcher
         patcher.apply(trainer, "evaluate", self.use)
         patcher.apply(trainer, "predict", self.use)
         patcher.apply(trainer, "save_model", self.use)
@@ -225,8 +240,9 @@ class HeldWinner:
             trainer.model.refuse()
         if self._is_inside or trainer.model is not self._model():
             return original(*args, **kwargs)
-        untouched = {name: self._values[name] for name, own in self._own.items() if getattr(trainer.args, name) is own}
-        with Patcher() as patcher, trial_arguments.applied(trainer, untouched):
+        now = {name: getattr(trainer.args, name) for name in self._own}
+        values = {name: self._values[name] if value is self._own[name] else value for name, value in now.items()}
+        with Patcher() as patcher, trial_arguments.applied(trainer, values):
             patcher.set(self, "_is_inside", True)
             return original(*args, **kwargs)
 

@@ -1,136 +1,108 @@
-"""Whether a job trains on the data and the model that the study's earlier jobs did, on the coordinator.
+"""Comparing what a job trains on with the study's record of digests, on the coordinator.
 
 `hyperparameter_search` knows its inputs before any trial. An objective builds them from the values that it draws, so
-there two fingerprints are compared only if those values cannot be the reason for a difference.
+a difference between two of its trials proves nothing yet. `trials/checks/input_check.py` then looks for the proof.
 """
 
-import uuid
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import optuna
-from optuna.distributions import CategoricalDistribution
-from optuna.trial import TrialState
 
-from hf_ddp_ext.errors import SearchRefused, StudyRefused
-from hf_ddp_ext.search import compat
-from hf_ddp_ext.search.study.choices import as_stored
+from hf_ddp_ext.log import say_once
+from hf_ddp_ext.search.study import digests
+from hf_ddp_ext.search.study.digests import DigestRecord, Named
 from hf_ddp_ext.search.study.records import TrialRecord
 
-FORMAT_VERSION = 1
-TRIALS_SEEN = 4
-"""How many trials of each job take a fingerprint."""
-WHOLE = "all rows of"
-SAMPLE = "a sample of"
-_ATTRIBUTE = "hf_ddp_ext:inputs"
-_MOST_KEPT = 40
-
-Digests = dict[str, str]
-"""One input, by each way of looking at it that was possible. Only ways that both sides have are compared."""
+_IN_THE_BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
 @dataclass
-class Inputs:
-    """The fingerprint of what one search or one trial trains on."""
+class TrialDigests:
+    """What one trial trains on. The answer is another trial's, if that differs and must be explained."""
 
-    parts: dict[str, Digests]
-    """By what a message calls them, such as "the training data"."""
-    number: int | None = None
-    """The trial's, or None if it holds for all trials."""
-    arguments: dict[str, list[str]] = field(default_factory=dict)
-    """The training arguments that equal each of the trial's values. A value that an argument follows from trial to
-    trial has gone into it, and so has not chosen the data or the model."""
-    shard_of: list[int] | None = None
-    """The ranks of a parallel trial that says its data is presharded."""
-    job: str = ""
-
-
-def differ(one: Digests, other: Digests) -> bool:
-    shared = one.keys() & other.keys()
-    if any(WHOLE in view for view in shared):  # unlike a sample, that does not depend on the order of the rows
-        shared = {view for view in shared if SAMPLE not in view}
-    return any(one[view] != other[view] for view in shared)
+    number: int
+    named: Named
+    ranks: tuple[int, ...] = ()
+    is_shard: bool = False
+    """It runs beside other trials, and says that its data is presharded."""
+    stage: Literal["first", "explained", "trained"] = "first"
 
 
 class Changes:
-    """Keeps the fingerprints in the study, and refuses one that contradicts them."""
+    """Refuses a job that does not fit its study, and records one that does."""
 
-    def __init__(self, study: optuna.Study, allows_changes: bool) -> None:
+    def __init__(self, study: optuna.Study, allows_changes: bool, groups: int) -> None:
         self._study = study
-        self._job = uuid.uuid4().hex[:12]
-        stored = compat.study_attrs(study).get(_ATTRIBUTE, {})
-        if stored.get("version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise ValueError("The study was written by a newer hf_ddp_ext. Upgrade to go on with it.")
-        starts_anew = allows_changes or not _has_results(study)
-        self._earlier = [] if starts_anew else [Inputs(**each) for each in stored.get("seen", ())]
-        self._own: list[Inputs] = []
+        self._allows_changes = allows_changes
+        self._groups_wanted = min(2, groups)
+        self._groups_heard: set[tuple[int, ...]] = set()
+        self._first: TrialDigests | None = None
+        self._earlier: TrialDigests | None = None
+        record = DigestRecord.of(study)
+        if record.trial is not None and not allows_changes and digests.has_results(study):
+            self._earlier = TrialDigests(record.trial, record.of_trial)
 
     @property
     def wants_more(self) -> bool:
-        return len(self._own) < TRIALS_SEEN and all(each.number is not None for each in self._own)
+        return len(self._groups_heard) < self._groups_wanted
 
-    def hear(self, inputs: Inputs) -> None:
-        inputs.job = self._job
-        self._own = [each for each in self._own if each.number != inputs.number]
-        if changed := [part for part in inputs.parts if self._has_changed(part, inputs)]:
-            raise StudyRefused(
-                f"The study {self._study.study_name!r} was begun before a change to {' and '.join(changed)}, so its "
-                "scores cannot be compared with new ones. Pass another study_name to begin a new study, or "
-                "allow_changes=True to go on with this one (for a sweep, --study-name or --allow-changes)."
-            )
-        self._check_shards(inputs)
-        self._own.append(inputs)
-        seen = [asdict(each) for each in [*self._earlier, *self._own][:_MOST_KEPT]]
-        compat.set_study_attr(self._study, _ATTRIBUTE, {"version": FORMAT_VERSION, "seen": seen})
-
-    def _has_changed(self, part: str, new: Inputs) -> bool:
-        earlier, own = ([each for each in seen if part in each.parts] for seen in (self._earlier, self._own))
-        suspects = [each for each in earlier if differ(each.parts[part], new.parts[part])]
-        if not suspects:
-            return False
-        by_job = [[each for each in earlier if each.job == job] for job in {each.job for each in earlier}]
-        by_job.append([*own, new])
-        pairs = [(one, other) for seen in by_job for index, one in enumerate(seen) for other in seen[:index]]
-        varying = [(one, other) for one, other in pairs if differ(one.parts[part], other.parts[part])]
-        if any(not self._causes(*pair) for pair in varying):
-            return False  # it varies by itself, as an unseeded split does
-        # A number that has moved within one job without changing this part is taken not to choose it.
-        is_constant = not varying and len(suspects) == len(earlier)
-        cleared = {name for pair in pairs for name in self._causes(*pair, only_numbers=True)} if is_constant else set()
-        return any(not self._causes(each, new) - cleared for each in suspects)
-
-    def _causes(self, one: Inputs, other: Inputs, only_numbers: bool = False) -> set[str]:
-        """Return the searched values that differ between two trials, and may have chosen their data or model."""
-        if one.number is None or other.number is None:
-            return set() if one.number == other.number else {"the way in"}
+    def check(self, named: Named) -> None:
+        """Raise if what holds for all trials has changed, apart from the arguments that trials have set."""
+        before = DigestRecord.of(self._study).named
         trials = self._study.get_trials(deepcopy=False)
-        first = trials[one.number]
-        second = trials[other.number]
-        distributions = first.distributions | second.distributions
-        names = {
-            name for name in distributions if set(one.arguments.get(name, ())).isdisjoint(other.arguments.get(name, ()))
-        }
-        if only_numbers:
-            names = {name for name in names if not isinstance(distributions[name], CategoricalDistribution)}
-        return {name for name in names if as_stored(first.params.get(name)) != as_stored(second.params.get(name))}
+        searched = {name for trial in trials for name in (*trial.params, *TrialRecord.of(trial).arguments)}
+        if searched & _IN_THE_BATCH:
+            searched.add(digests.BATCH)
+        fixed = _for_other_ranks(before, {name: each for name, each in named.items() if name not in searched})
+        if not self._allows_changes and (changed := digests.compare(self._study, fixed)):
+            raise digests.refusal(self._study.study_name, changed, before, named)
+        digests.store(self._study, named)
 
-    def _check_shards(self, new: Inputs) -> None:
-        """Groups that shard the data among their own ranks all hold the same. Shards of the whole job differ."""
-        others: Sequence[Inputs] = [each for each in self._own if each.shard_of not in (None, new.shard_of)]
-        for other in others if new.shard_of else ():
-            part = "the training data"
-            if differ(other.parts.get(part, {}), new.parts.get(part, {})) and not self._causes(other, new):
-                raise SearchRefused(
-                    "Trials that run side by side have different presharded data, so each sees only a part of it. "
-                    "Shard it inside the objective, by torch.distributed's rank and world size, or leave "
-                    "ranks_per_trial out."
-                )
+    def hear(self, new: TrialDigests) -> TrialDigests | None:
+        if new.stage == "trained":
+            self._hear_late(new)
+            return None
+        other = self._to_compare_with(new)
+        if new.stage == "first" and other and digests.differing(other.named, new.named):
+            return other
+        self._groups_heard.add(new.ranks)
+        if self._first is None:
+            self._keep(new)
+        return None
+
+    def _to_compare_with(self, new: TrialDigests) -> TrialDigests | None:
+        first = self._first
+        if first is None and self._earlier:
+            return replace(self._earlier, named=_for_other_ranks(new.named, self._earlier.named))
+        # Groups that shard the data among their own ranks all hold the same. Shards of the whole job differ.
+        if first and first.is_shard and new.is_shard and first.ranks != new.ranks:
+            return replace(first, named={digests.TRAINING: first.named[digests.TRAINING]})
+        return None
+
+    def _hear_late(self, new: TrialDigests) -> None:
+        """Data that a trainer gets only after its training could be proved to have changed only by training again."""
+        if self._earlier and (changed := digests.differing(self._earlier.named, new.named)):
+            say_once(
+                f"Trial {new.number} differs from trial {self._earlier.number} in {' and '.join(changed)}. If the "
+                "searched values are not the reason, their scores cannot be compared: pass another study_name."
+            )
+        if self._first and self._first.number == new.number:
+            self._keep(replace(self._first, named=self._first.named | new.named))
+
+    def _keep(self, first: TrialDigests) -> None:
+        self._first = first
+        replace(DigestRecord.of(self._study), trial=first.number, of_trial=first.named).save(self._study)
 
 
-def _has_results(study: optuna.Study) -> bool:
-    """Tell whether any trial has a score, or may go on from a checkpoint."""
-    for trial in study.get_trials(deepcopy=False):
-        is_unfinished = not trial.state.is_finished() and bool(TrialRecord.of(trial).folders)
-        if is_unfinished or trial.state in (TrialState.COMPLETE, TrialState.PRUNED):
-            return True
-    return False
+def _for_other_ranks(other: Named, named: Named) -> Named:
+    """Leave out what follows from the number of ranks, if that has changed. A restart often cannot choose it."""
+    changed = digests.differing(other, named)
+    if digests.RANKS not in changed:
+        return named
+    if digests.BATCH in changed:
+        say_once(
+            "This job has another number of ranks than the study's last one, and so another global batch. Set the "
+            "batch size or the accumulation to match, or its scores may not be comparable."
+        )
+    return {name: each for name, each in named.items() if name not in (digests.RANKS, digests.BATCH)}

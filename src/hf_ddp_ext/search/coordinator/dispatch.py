@@ -19,7 +19,7 @@ from hf_ddp_ext.monitor.report import Report, is_disk_full
 from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.context import SearchContext
-from hf_ddp_ext.search.coordinator.changes import Changes, Inputs
+from hf_ddp_ext.search.coordinator.changes import Changes, TrialDigests
 from hf_ddp_ext.search.coordinator.direction import Direction
 from hf_ddp_ext.search.coordinator.disposal import Disposal
 from hf_ddp_ext.search.coordinator.progress import Progress
@@ -109,9 +109,9 @@ class Coordinator:
     def check_study(self) -> None:
         """Refuse, before any trial, a stored study that has the wrong direction or was begun with other inputs."""
         self._direction = Direction(self.study, self._options, self._context.recognize, self._context.is_silent)
-        self._inputs = Changes(self.study, self._options.allow_changes)
-        if self._context.inputs:
-            self._inputs.hear(self._context.inputs)
+        self._inputs = Changes(self.study, self._options.allow_changes, len(self._groups))
+        if self._context.digests:
+            self._inputs.check(self._context.digests)
 
     def stop(self) -> None:
         """Stand in for `study.stop`, which works only inside `study.optimize`. Grids end by calling it too."""
@@ -136,6 +136,8 @@ class Coordinator:
             if isinstance(request, RungReached):
                 assert self.scheduler is not None
                 return self.scheduler.reach(request)
+            if isinstance(request, TrialDigests):
+                return self._inputs.hear(request)
             if isinstance(request, Finding):
                 self._hear(request)
                 return None
@@ -152,8 +154,6 @@ class Coordinator:
     def _hear(self, finding: Finding) -> None:
         if isinstance(finding, Goal):
             self._direction.hear(finding)
-        elif isinstance(finding, Inputs):
-            self._inputs.hear(finding)
         elif any(each.rates == finding.rates and each.drawn != finding.drawn for each in self._own_rates):
             raise SearchRefused(
                 f"The search draws {finding.name!r} for learning_rate, but the optimizer has the rates {finding.rates} "

@@ -38,6 +38,10 @@ class TrialRecord:
     """The path of the weights that were scored, and the host and the rank that wrote them."""
     keeps_model_in: str | None = None
     """The `output_dir` under which it has kept a copy of its weights, as the best so far."""
+    arguments: list[str] = field(default_factory=list)
+    """The names that its `hp_space` has returned."""
+    built: dict[str, str] = field(default_factory=dict)
+    """Digests of the model that its `model_init` has built, by which the rebuilt winner is checked."""
 
     runs: dict[str, str] = field(default_factory=dict)
     """The ids or folders of its runs in loggers."""
@@ -86,7 +90,7 @@ class StudyRecord:
     steps_per_epoch: int | None = None
     """The steps by which all trials count an epoch."""
     setup: dict[str, str] | None = None
-    """The fixed arguments that the scores depend on."""
+    """The fixed arguments, in a study whose `DigestRecord` has format 1."""
     score: dict[str, Any] | None = None
     """The `Goal` of the score."""
     direction_is_assumed: bool = False

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from hf_ddp_ext.log import logger, say_once, table
+from hf_ddp_ext.log import logger, say_once
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.study import jobs
 from hf_ddp_ext.search.study.records import ATTRIBUTE, FORMAT_VERSION, StudyRecord, TrialRecord, as_stored
@@ -112,18 +112,6 @@ class TrialRecovery:
         if first is None:
             StudyRecord.update(self._study, **{name: value})
         return value if first is None else first
-
-    def compare_setup(self, setup: Mapping[str, str]) -> None:
-        """Warn if earlier jobs scored their trials with another model, other data or other fixed arguments."""
-        stored = self.first_of("setup", dict(setup)) if setup else {}
-        searched = {name for trial in self._study.get_trials(deepcopy=False) for name in trial.params}
-        names = [name for name in setup if name not in searched and stored.get(name, setup[name]) != setup[name]]
-        if names:
-            rows = [("", "the study", "this job"), *((name, stored[name], setup[name]) for name in names)]
-            logger.warning(
-                f"The study {self._study.study_name!r} was begun with other settings, so its trials' scores may not be "
-                f"comparable with this job's:\n{table(rows)}\nPass another study_name to keep them apart."
-            )
 
     def counted(self) -> int:
         """Trials toward max_trials. One that was interrupted and runs again counts once."""

@@ -12,6 +12,7 @@ import optuna
 from hf_ddp_ext.errors import Preempted
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.job import Agreed, Job
+from hf_ddp_ext.search.coordinator.changes import TrialDigests
 from hf_ddp_ext.search.goals import Goal, Measurement
 from hf_ddp_ext.search.messages import Order
 from hf_ddp_ext.search.study import folders
@@ -54,6 +55,8 @@ class ActiveTrial:
         """How many ranks of the whole job each of the trial's ranks stands in for."""
         self.trainers: object = None
         """What `trials/` keeps about the trainers of this trial."""
+        self.hear_inputs: Callable[[TrialDigests], None] | None = None
+        """If it is set, all ranks call it with what the next trainer works on."""
         self.metrics: Mapping[str, object] | None = None
         self.evaluations: Callable[[], Sequence[Sequence[Measurement]]] = list
         """Returns the metrics that the objective could see, among which its result is looked for."""

@@ -213,6 +213,11 @@ class TrainingLoop:
         assert self._batches is not None and self._step is not None
         self._job.position.mark("data loading")
         plan = self._batches.next_step()
+        if plan is None and not self._trainer.state.global_step and not has_length(self._batches.data.prepared):
+            raise ValueError(
+                "The training data is a stream that has no batch on any rank, so nothing was trained. Check that it "
+                "is not empty, and that an earlier training has not used it up."
+            )
         if plan is None or self._resumption.stops_at_once:
             self._trainer.control.should_epoch_stop = True
             return [], None

@@ -48,6 +48,12 @@ def lower_accumulation(args: TrainingArguments) -> None:
             setattr(args, name, value // value.factor)
 
 
+def accumulation_on_all_ranks(args: TrainingArguments) -> int:
+    """Return the accumulation that the user has set, whether or not a parallel trial has raised it."""
+    steps: int = args.gradient_accumulation_steps
+    return steps // steps.factor if isinstance(steps, _Raised) else steps
+
+
 class Merging:
     """Raises the batch size and the accumulation steps by `factor`, the number of ranks that each stands in for."""
 

@@ -11,7 +11,7 @@ DECIDE_SCORES = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "optim", "optim_args", "weight_decay"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "fp16", "bf16", "max_steps", "num_train_epochs"),
     *("label_smoothing_factor", "load_best_model_at_end", "metric_for_best_model", "eval_strategy", "eval_steps"),
-    *("seed", "data_seed", "neftune_noise_alpha"),
+    *("seed", "data_seed", "neftune_noise_alpha", "dataloader_drop_last"),
 )
 MUST_AGREE = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio", "optim"),

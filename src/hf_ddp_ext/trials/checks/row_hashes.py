@@ -61,8 +61,8 @@ class RowHashes:
         return _joined(self.columns.values())
 
 
-def read(data: Loader, columns: Collection[str] | None = None) -> RowHashes | None:
-    """Hash the given columns, or all. Those that are augmented at random are left out.
+def read(data: Loader, columns: Collection[str] | None = None, pad_token: int = 0) -> RowHashes | None:
+    """Hash the given columns, or all, but for those that are augmented at random. `pad_token` adds nothing.
 
     Return None for a stream, which is never read, and for data of which no column can be hashed.
     """
@@ -71,7 +71,7 @@ def read(data: Loader, columns: Collection[str] | None = None) -> RowHashes | No
     try:
         with RandomState.preserved():
             arrow = rows_of_table(data)
-            hashes = _of_rows(data, columns) if arrow is None else _of_table(*arrow, columns)
+            hashes = _of_rows(data, columns, pad_token) if arrow is None else _of_table(*arrow, columns, pad_token)
     except Exception:
         return None  # Whatever is wrong with the data, training will say so better.
     return hashes if hashes.columns else None
@@ -85,12 +85,12 @@ def total(hashes: Hashes) -> str:
 # Reading a data set in blocks.
 
 
-def _of_rows(data: Loader, columns: Collection[str] | None) -> RowHashes:
+def _of_rows(data: Loader, columns: Collection[str] | None, pad_token: int) -> RowHashes:
     """Read the rows twice, and keep the columns that were the same both times."""
-    first = _of_blocks(_blocks_of_rows(data, len(data), _READING_S), len(data), columns)
+    first = _of_blocks(_blocks_of_rows(data, len(data), _READING_S), len(data), columns, pad_token)
     if type(data) is list:
         return first
-    second = _of_blocks(_blocks_of_rows(data, len(first.rows()), 2 * _READING_S), len(data), columns)
+    second = _of_blocks(_blocks_of_rows(data, len(first.rows()), 2 * _READING_S), len(data), columns, pad_token)
     stable = {name: each for name, each in second.columns.items() if (each == first.columns[name][: len(each)]).all()}
     return RowHashes(len(data), stable, second.tokens & stable.keys(), second.is_whole)
 
@@ -118,7 +118,7 @@ def _fields(row: object) -> Mapping[str, object]:
     return {str(place): part for place, part in enumerate(row if isinstance(row, tuple) else [row])}
 
 
-def _of_table(table: Arrow, indices: NDArray[np.int64], columns: Collection[str] | None) -> RowHashes:
+def _of_table(table: Arrow, indices: NDArray[np.int64], columns: Collection[str] | None, pad_token: int) -> RowHashes:
     """Hash a data set of `datasets` as it is stored, without any transform that runs on reading."""
     table = table.select([name for name in table.column_names if columns is None or name in (*columns, _MASK)])
     count = len(indices)
@@ -126,7 +126,7 @@ def _of_table(table: Arrow, indices: NDArray[np.int64], columns: Collection[str]
     wanted = count if count * row_bytes <= _ARROW_BYTES else 1 + _ARROW_BYTES // 8 // row_bytes
     chosen = indices[np.arange(wanted) * _STRIDE % count]
     order = np.argsort(chosen)
-    hashes = _of_blocks(_blocks_of_table(table, chosen[order], row_bytes), count, columns)
+    hashes = _of_blocks(_blocks_of_table(table, chosen[order], row_bytes), count, columns, pad_token)
     back = np.argsort(order)
     hashes.columns = {name: each[back] for name, each in hashes.columns.items()}
     return hashes
@@ -142,7 +142,7 @@ def _blocks_of_table(table: Arrow, sorted_indices: NDArray[np.int64], row_bytes:
         start += block.num_rows
 
 
-def _of_blocks(blocks: Iterable[Block], count: int, columns: Collection[str] | None) -> RowHashes:
+def _of_blocks(blocks: Iterable[Block], count: int, columns: Collection[str] | None, pad_token: int) -> RowHashes:
     parts = dict[str, list[Hashes]]()
     tokens = set[str]()
     for block in blocks:
@@ -151,9 +151,9 @@ def _of_blocks(blocks: Iterable[Block], count: int, columns: Collection[str] | N
         label = next((name for name in LABELS if name in wanted), None)
         for name, values in wanted.items():
             key = "labels" if name == label else str(name)
-            parts.setdefault(key, []).append(_hashes(values, mask))
             if _TOKENS.fullmatch(key) or (name in LABELS and _holds_integer_sequences(values)):
                 tokens.add(key)
+            parts.setdefault(key, []).append(_hashes(values, mask, pad_token if key in tokens else 0))
     hashes = {name: np.concatenate(each) for name, each in parts.items()}
     return RowHashes(count, hashes, tokens, all(len(each) == count for each in hashes.values()))
 
@@ -180,10 +180,10 @@ class _Sequences:
         return running[ends] - running[ends - self.lengths]
 
     def without_padding(self, mask: "_Sequences") -> "_Sequences":
-        """Drop the masked items in the rows that are as long as their mask."""
-        fits = self.lengths == mask.lengths
-        keep = np.ones(len(self.items), bool)
-        keep[np.repeat(fits, self.lengths)] = mask.items[np.repeat(fits, mask.lengths)] != 0
+        """Drop the masked items, if the mask belongs to these sequences."""
+        if not np.array_equal(self.lengths, mask.lengths):
+            return self
+        keep = mask.items != 0
         dropped = self.items[~keep]
         if (dropped != dropped[:1]).any():
             return self  # That is no padding. The lengths agree by chance, as a translation's labels may.
@@ -194,11 +194,13 @@ class _Sequences:
         return self.sums(_mixed(self.items * (2 * places + 1).astype(np.uint64)))
 
 
-def _hashes(values: Values, mask: _Sequences | None = None) -> Hashes:
+def _hashes(values: Values, mask: _Sequences | None = None, pad_token: int = 0) -> Hashes:
     """Return one hash for each of the values."""
     if (numbers := _numbers(values)) is not None:
         return _of_numbers(numbers)
     if (sequences := _sequences(values)) is not None:
+        if pad_token:
+            sequences.items[sequences.items == _hashes([pad_token])[0]] = 0
         return (sequences.without_padding(mask) if mask else sequences).hashes()
     if _is_arrow(values) and hasattr(values, "field") and values.type.num_fields:
         return _of_fields({field.name: part for field, part in zip(values.type, values.flatten(), strict=True)})

@@ -4,59 +4,50 @@ from collections.abc import Mapping
 
 from transformers import Trainer, TrainerState, TrainingArguments
 
-from hf_ddp_ext.search.coordinator.changes import Inputs
+from hf_ddp_ext.search.coordinator.changes import TrialDigests
 from hf_ddp_ext.search.goals import Measurement
+from hf_ddp_ext.search.study import digests
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
 from hf_ddp_ext.trainer.compat.loaders import Loader
 from hf_ddp_ext.trainer.data.train_data import is_presharded
 from hf_ddp_ext.trials import scores
 from hf_ddp_ext.trials.checks import fingerprint
 
-# A value that goes into one of these arguments is taken not to choose the data or the model as well.
-_ONLY_FOR_TRAINING = (
-    *("learning_rate", "weight_decay", "warmup_steps", "warmup_ratio", "lr_scheduler_type", "optim", "max_grad_norm"),
-    *("adam_beta1", "adam_beta2", "adam_epsilon", "label_smoothing_factor", "num_train_epochs", "max_steps"),
-    *("per_device_train_batch_size", "gradient_accumulation_steps"),
-)
-
 
 class TrialChecks:
-    """Follows one trial. It keeps no trainer alive."""
+    """Tells the search what one trial's trainers work on and what they measure. It keeps no trainer alive."""
 
     def __init__(self, active: ActiveTrial) -> None:
         self._active = active
-        self._has_met_one = False
-        self._inputs: Inputs | None = None
+        self._lacks_validation = False
         self._logs: dict[int, tuple[TrainerState, TrainingArguments, list[Mapping[str, object]]]] = {}
         active.evaluations = self._evaluations
 
     def meet(self, trainer: Trainer) -> None:
-        """Collective. Only the first trainer counts, since what later ones get may follow from its training."""
-        if self._has_met_one:
-            return
-        self._has_met_one = True
+        """Collective: hand on the digests of the first trainer. What later ones get may follow from its training."""
         active = self._active
-        group = self._active.job.group
+        group = active.job.group
+        hear = active.hear_inputs
+        active.hear_inputs = None
         is_shard = active.stands_in_for > 1 and is_presharded(trainer)
-        if not (active.order.wants_inputs and (active.order.is_stored or is_shard)):
+        if hear is None or not (active.order.is_stored or is_shard):
             return
-        parts = fingerprint.of_trainer(trainer, group)
+        named = fingerprint.of_trainer(trainer, group)
         if active.is_leader:
-            arguments = {
-                name: [each for each in _ONLY_FOR_TRAINING if getattr(trainer.args, each, None) == value]
-                for name, value in active.trial.drawn().items()
-            }
-            self._inputs = Inputs(parts, active.trial.number, arguments, group.members if is_shard else None)
-            active.trial.tell(self._inputs)
+            named |= fingerprint.of_arguments(trainer.args, active.job.size, active.trial.drawn().values())
+            self._lacks_validation = trainer.eval_dataset is None
+        hear(TrialDigests(active.trial.number, named, tuple(group.members), is_shard))
 
     def evaluates(self, trainer: Trainer, data: Loader) -> None:
-        """Without an `eval_dataset`, the first data that is evaluated is the validation data."""
-        if self._inputs and data is not None and not self._inputs.parts[fingerprint.VALIDATION]:
-            self._inputs.parts[fingerprint.VALIDATION] = fingerprint.of_data(trainer, data)
-            self._active.trial.tell(self._inputs)
+        """Take the first data that is evaluated for the validation data, if the trainer has no `eval_dataset`."""
+        if self._lacks_validation and data is not None:
+            self._lacks_validation = False
+            trial = self._active.trial
+            named = {digests.VALIDATION: fingerprint.of_data(trainer, data)}
+            trial.client.call(TrialDigests(trial.number, named, stage="trained"))
 
     def note_metrics(self, trainer: Trainer, unlogged: Mapping[str, object] | None = None) -> None:
-        """The state is kept, since a subclass's `evaluate` may log after Trainer's own has returned."""
+        """Remember a trainer's log. Its state is kept, since a subclass's `evaluate` may add to the log later."""
         _, _, extra = self._logs.setdefault(id(trainer.state), (trainer.state, trainer.args, []))
         extra += [unlogged] if unlogged else []
 

@@ -59,13 +59,17 @@ class FieldWatch:
         is_passed_on: bool,
         patcher: Patcher,
     ) -> None:
-        """`is_passed_on` says that `hp_space` may also have put its values where we cannot follow them."""
+        """Begin to watch. `is_passed_on` says that `hp_space` may put its values where we cannot follow them."""
         self._trainer = trainer
         self._active = active
         self._drawn = drawn
         self._before = before
         self._is_passed_on = is_passed_on
         self._known = argument_names(trainer.args)
+        # What `hp_space` has drawn but not returned under the same name may have gone into any of the other values.
+        params = active.trial.drawn()
+        self._renamed = {name: value for name, value in params.items() if name not in drawn}
+        self._searched = [name for name, value in drawn.items() if name in params or self._was_drawn(value)]
         # __post_init__ may have passed a value on to another field.
         self._has_derived = any(
             name not in drawn and isinstance(value, int | float | str) and value != before.get(name)
@@ -73,23 +77,37 @@ class FieldWatch:
         )
         self._reads = FieldReads(trainer.args, [name for name in drawn if name in self._known], patcher)
 
+    def _was_drawn(self, value: object) -> bool:
+        return any(type(each) is type(value) and each == value for each in self._renamed.values())
+
     def refuse_misspelt(self) -> None:
-        """Call it when `model_init` has run. A name so close to an argument's need not wait for the training."""
-        for name in self._drawn:
+        """Raise for an unread name that is close to an argument's. Call it when `model_init` has run."""
+        for name in self._searched:
             is_unused = name not in self._known and name not in self._active.trial.names_read
             close = difflib.get_close_matches(name, self._known, 1, _MISSPELT)
             if is_unused and close and close[0] not in name:  # "learning_rate2" is a name of the user's own
                 raise self._no_such_argument(name)
 
     def conclude(self) -> None:
-        """Collective, when the trial has ended or paused. A value counts as used if any rank has used it."""
+        """Collective, when the trial has ended or paused: raise for a searched value that no rank has used."""
         own = [name for name in self._drawn if self._is_used(name)]
+        own += [name for name in self._renamed if name in self._active.trial.names_read]
         answers = self._active.job.group.all_gather_object("the end of a trial", (own, self._reads.in_bulk))
         used = {name for names, _ in answers for name in names}
         in_bulk = any(in_bulk for _, in_bulk in answers)
-        for name in self._drawn if self._active.is_leader else ():
-            if name not in used:
+        if not self._active.is_leader:
+            return
+        # The other values are constants, unless a drawn value has gone nowhere else.
+        others = [name for name in self._drawn if name not in self._searched]
+        returned = [self._drawn[name] for name in self._searched]
+        is_astray = any(name not in used and value not in returned for name, value in self._renamed.items())
+        are_derived = is_astray and not self._is_passed_on and used.isdisjoint(others)
+        unused = [name for name in self._drawn if name not in used]
+        for name in unused:
+            if name in self._searched or are_derived:
                 self._judge(name, in_bulk)
+            elif name not in self._known:
+                say_once(str(self._no_such_argument(name)))
 
     def _is_used(self, name: str) -> bool:
         read = self._active.trial.names_read
@@ -174,7 +192,7 @@ class RateWatch:
         self._found: OwnRates | None = None
 
     def begin(self) -> None:
-        """Call it when the optimizer and its schedule exist."""
+        """Tell the coordinator of other rates than the drawn one. Call it when the optimizer and schedule exist."""
         trainer = self._trainer
         drawn = self._trainer.args.learning_rate
         rates = internals.rates_under_stock_schedule(trainer) if self._active.is_leader else []
