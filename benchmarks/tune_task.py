@@ -1,4 +1,4 @@
-"""The script that `tune.py` tunes: three small real tasks, on stock transformers.
+"""The script that `tune.py` tunes: four small real tasks, on stock transformers.
 
 python benchmarks/tune_task.py TASK DATA --learning_rate RATE --output_dir FOLDER
 """
@@ -10,7 +10,7 @@ from typing import Any
 import shared
 import transformers as hf
 
-STEPS = 32
+STEPS = 96
 Rows = list[dict[str, Any]]
 Task = tuple[hf.PreTrainedModel, Any, Rows, Rows, Rows]
 """The model, the collator, and the rows for training, validation and the test."""
@@ -22,6 +22,25 @@ def banking77(folder: Path) -> Task:
     rows = shared.intents(folder / "train.csv", 576, tokenizer)
     test = shared.intents(folder / "test.csv", 256, tokenizer)
     return model, hf.DataCollatorWithPadding(tokenizer), rows[64:], rows[:64], test
+
+
+def imbalanced(folder: Path) -> Task:
+    """One request in five has one of two intents, and a LoRA adapter must find those."""
+    import peft
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(shared.ENCODER)
+    model = hf.AutoModelForSequenceClassification.from_pretrained(shared.ENCODER, num_labels=2)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
+    rows, test = (
+        [row | {"labels": int(row["labels"] < 2)} for row in shared.intents(folder / name, count, tokenizer)]
+        for name, count in (("train.csv", 512), ("test.csv", 256))
+    )
+    return model, hf.DataCollatorWithPadding(tokenizer), rows[128:], rows[:128], test
+
+
+def f1(outputs: hf.EvalPrediction) -> dict[str, float]:
+    found = outputs.predictions.argmax(-1)
+    return {"f1": float(2 * (found & outputs.label_ids).sum() / (found.sum() + outputs.label_ids.sum()))}
 
 
 def lora(file: Path) -> Task:
@@ -48,17 +67,20 @@ def summaries(file: Path) -> Task:
     return model, hf.DataCollatorForSeq2Seq(tokenizer), rows[88:], rows[:24], rows[24:88]
 
 
-TASKS = {"banking77": (banking77, 16), "lora": (lora, 2), "summaries": (summaries, 2)}
+TASKS = {"banking77": (banking77, 4), "imbalanced": (imbalanced, 4), "lora": (lora, 1), "summaries": (summaries, 1)}
 
 
 def train(name: str, data: str, flags: list[str]) -> tuple[hf.Trainer, Rows]:
     build, batch = TASKS[name]
     fixed = [f"--max_steps={STEPS}", f"--per_device_train_batch_size={batch}", "--per_device_eval_batch_size=16"]
     fixed += ["--use_cpu", "--save_strategy=no", "--report_to=none", "--disable_tqdm=True"]
+    fixed += ["--metric_for_best_model=f1"] if build is imbalanced else []
     (args,) = hf.HfArgumentParser(hf.TrainingArguments).parse_args_into_dataclasses([*fixed, *flags])
     hf.set_seed(args.seed)
     model, collator, training, validation, test = build(Path(data))
-    trainer = hf.Trainer(model, args, collator, training, validation)
+    trainer = hf.Trainer(
+        model, args, collator, training, validation, compute_metrics=f1 if build is imbalanced else None
+    )
     trainer.train()
     return trainer, test
 

@@ -23,7 +23,7 @@ RATES = [0.01 * number for number in range(1, 7)]
 SCRIPT = f"""
 SETTINGS |= {{"max_steps": 8, "save_strategy": "steps", "save_steps": 2}}
 {sweeps.BUILD}
-trainer.add_callback(toys.On(step_begin=lambda *_: (Path(f"{{os.getpid()}}.log").touch(), time.sleep(0.03))))
+trainer.add_callback(toys.On(step_begin=lambda *_: (Path(f"cache/{{os.getpid()}}.log").touch(), time.sleep(0.03))))
 trainer.train()
 trainer.save_metrics("final", trainer.evaluate())
 """
@@ -44,12 +44,12 @@ def check(seed, folder):
     ranks = Ranks(folder)
     sweeps.write(ranks, SCRIPT)
     (ranks.folder / "sweep.yaml").write_text(sweeps.grid({"learning_rate": RATES}))
-    words = ["sweep", "--storage=out/study.log", *flags, "sweep.yaml", "train.py"]
+    words = ["sweep", "--no-final-run", *flags, "sweep.yaml", "train.py"]
     fired, before = [], {}
 
     def trial_processes():
         with contextlib.suppress(psutil.NoSuchProcess):
-            pids = [int(path.stem) for path in Path(folder).glob("[0-9]*.log")]
+            pids = [int(path.stem) for path in Path(folder).glob("cache/[0-9]*.log")]
             return [each for each in map(psutil.Process, filter(psutil.pid_exists, pids)) if each.cwd() == str(folder)]
         return []
 
@@ -84,6 +84,7 @@ def check(seed, folder):
         if len(fired) == count:
             break
     assert fired and outcome.results == [0, 0], outcome.output
+    assert not (ranks.folder / "out").exists(), "Error: a killed trial has left files"
     ended = [each for each in sweeps.trials(ranks) if "It runs again" not in each.user_attrs.get("failure", "")]
     lost = [each for each in ended if each.number not in before]
     assert {each.params["learning_rate"] for each in ended if each.params} == set(RATES), outcome.output

@@ -12,11 +12,13 @@ from hf_ddp_ext import cli
 from hf_ddp_ext.search.study.journal_file import read_only
 
 ARGS = [UNEDITED, *TRAINING, "--per_device_train_batch_size=4", "--output_dir", "out"]
+KEPT = "hf-ddp-studies/sweep"
 RATES = {"learning_rate": [1e-4, 0.3, 1e-3]}
 HEAD = """
 import json, os, signal, sys, time, torch, toys
 from pathlib import Path
 from transformers import Trainer, TrainingArguments
+os.makedirs("cache", exist_ok=True)  # what is written there is never undone
 SETTINGS = toys.DEFAULTS | toys.SGD | {"use_cpu": not os.environ.get("TEST_ON_GPU")}
 """
 BUILD = """
@@ -56,15 +58,14 @@ def sweep_script(ranks, *parts, text=None, flags=(), count=1, **options):
     """Write train.py from these parts, unless there are none, and sweep it."""
     if parts:
         write(ranks, *parts)
-    flags = ["--storage=out/study.log", *flags]
     return sweep(ranks, text or grid(RATES), "train.py", flags=flags, count=count, **options)
 
 
-def study(ranks, journal="out/study.log", name="sweep"):
+def study(ranks, journal=f"{KEPT}/study.log", name="sweep"):
     return optuna.load_study(study_name=name, storage=read_only(ranks.folder / journal))
 
 
-def trials(ranks, journal="out/study.log"):
+def trials(ranks, journal=f"{KEPT}/study.log"):
     return study(ranks, journal).trials
 
 
@@ -73,7 +74,26 @@ def states(ranks):
 
 
 def folder(ranks, number):
-    return ranks.folder / "out" / f"run-{number}" / "trainer-0"
+    return ranks.folder / KEPT / f"run-{number}"
+
+
+def log_of(ranks, number):
+    return (folder(ranks, number) / "output.log").read_text()
+
+
+def result_of(ranks, name="sweep"):
+    return json.loads((ranks.folder / "hf-ddp-studies" / name / "result.json").read_text())
+
+
+def snapshot(top, leaving_out=("hf-ddp-studies", "cache", "__pycache__", "launch-")):
+    """All that lies below a folder: each file's bytes, each link's target, and each folder."""
+    paths = [
+        path for path in top.rglob("*") if not any(part.startswith(leaving_out) for part in path.relative_to(top).parts)
+    ]
+    return {
+        str(path.relative_to(top)): str(path.readlink()) if path.is_symlink() else path.is_dir() or path.read_bytes()
+        for path in paths
+    }
 
 
 def processes_in(path):

@@ -7,7 +7,7 @@ import pytest
 import toys
 from hf_ddp_ext import masking
 from hf_ddp_ext.monitor.report import FILE_NAME
-from sweeps import ARGS, sweep, trials
+from sweeps import ARGS, KEPT, sweep, trials
 
 FAILING = """
 import argparse, runpy, sys
@@ -60,7 +60,8 @@ def test_a_sweep_shows_and_stores_no_secret(ranks):
     text = "method: grid\nparameters:\n  fault: {values: [none, leak]}\n  service_token: {value: SECRET-1}\n"
     output = sweep(ranks, text, "train.py", *ARGS[1:], "--token", "SECRET-2", "--pad_token=PAD")
     assert "Neither *** nor *** opens postgresql://me:***@db/runs" in trials(ranks)[1].user_attrs["traceback"]
-    assert "SECRET" not in output + (ranks.folder / "out" / "study.log").read_text()
+    assert "SECRET" not in output + (ranks.folder / KEPT / "study.log").read_text()
+    assert "SECRET" not in "".join(path.read_text() for path in ranks.folder.glob(f"{KEPT}/result.*"))
     assert "--token '***' --pad_token=PAD" in output
 
 

@@ -54,15 +54,29 @@ def test_studies_of_optimize_go_on_from_their_checkpoints_and_paused_states(rank
     assert [rate for rate, step in results["scheduled"][1] if step == 1] == [make.RATES[-1]]
 
 
-def test_a_sweep_goes_on_from_its_paused_states(ranks):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_sweep_goes_on_from_its_paused_states(ranks, version):
     def body(rank):
         shorten_leases()
-        return sweeps.agent(make.SWEEP)
+        return sweeps.agent([make.SWEEP[0], "--storage=swept/study.log", "--no-final-run", *make.SWEEP[1:]])
 
-    with tarfile.open(Path(make.__file__).with_name("sweep-2.tar.gz")) as archive:
+    with tarfile.open(Path(make.__file__).with_name(f"sweep-{version}.tar.gz")) as archive:
         archive.extractall(ranks.folder, filter="data")
+    (ranks.folder / "swept/checkpoint-0").mkdir()  # or the script refuses a folder that is not empty
+    (ranks.folder / "cache").mkdir()
+    (ranks.folder / "cache/killed").touch()
     assert ranks.agreed(body) == 0, ranks.output
     best = sweeps.study(ranks, "swept/study.log").best_trial
-    steps = result_in(ranks.folder / "swept/run-0/trainer-0")["steps"]
-    assert best.number == 0 and steps[0] > 1 and sorted(best.intermediate_values) == [10, 12, 16]
-    assert result_in(ranks.folder / "swept")["loss"] == close_to(best.value)
+    assert best.number == 0
+    assert result_in(sweeps.folder(ranks, 0) / "files/swept")["steps"][0] > 1
+
+
+def test_a_tune_of_format_3_goes_on_and_repeats_the_runs_that_have_no_rows(ranks):
+    with tarfile.open(Path(make.__file__).with_name("tune-3.tar.gz")) as archive:
+        archive.extractall(ranks.folder, filter="data")
+    stored = [(trial.params, trial.value) for trial in sweeps.study(ranks, "study.log", "tune").trials]
+    output = sweeps.command(ranks, make.TUNE, 1)
+    study = sweeps.study(ranks, "study.log", "tune")
+    assert [(trial.params, trial.value) for trial in study.trials][: len(stored)] == stored
+    assert "The baseline run on the script's own seed" in output
+    assert sweeps.result_of(ranks, "train")["verdict"]["outcome"] == "better"

@@ -47,8 +47,9 @@ class Steps(TrainerCallback):
         if state.global_step == 5 and args.process_index == args.world_size - 1:
             if self.fault == "raise":
                 raise ArithmeticError("a planned fault")
-            if self.fault in ("kill", "preempt") and not os.path.exists("killed"):
-                Path("killed").touch()
+            if self.fault in ("kill", "preempt") and not os.path.exists("cache/killed"):
+                os.makedirs("cache", exist_ok=True)
+                Path("cache/killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL if self.fault == "kill" else signal.SIGTERM)
 
 

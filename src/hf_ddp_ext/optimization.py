@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import optuna
@@ -47,18 +47,10 @@ def optimize(
     options["n_trials"] = n_trials
     if worker.in_worker():
         worker.keep_study(options)
-    start.start_group_if_launched()
-    _watch_for_trainers()
-    job = jobs.current()
-    if not job.is_configured and job.size > 1:
-        job.configure(None, compat.default_timeout())
-    # An objective may end as a script does, with trainer.end() or destroy_process_group().
-    with job.call("optimize()"), compat.keeping_default_group() if job.size > 1 else nullcontext():
+    with searching("optimize()") as job:
         search = Search(job, Options.parse("optimize()", job.size, options))
-        with hub_lookups.asking_once():
-            study = search.run(lambda active: InputCheck(objective, active).run())
+        study = search.run(lambda active: InputCheck(objective, active).run())
         search.raise_if_unfinished()
-        zero.agree_on_ids(job.group)
     runs = best_runs(study, search.summary.choices)
     if not runs and job.rank == 0:
         logger.warning(why_none_succeeded(study))
@@ -67,6 +59,21 @@ def optimize(
     if runs and worker.in_worker():
         worker.report_best(runs if len(study.directions) > 1 else runs[0])
     return study
+
+
+@contextmanager
+def searching(name: str) -> Iterator[jobs.Job]:
+    """Collective: surround a call that runs trials in this process, and start the process group if it must."""
+    start.start_group_if_launched()
+    _watch_for_trainers()
+    job = jobs.current()
+    if not job.is_configured and job.size > 1:
+        job.configure(None, compat.default_timeout())
+    # An objective may end as a script does, with trainer.end() or destroy_process_group().
+    with job.call(name), compat.keeping_default_group() if job.size > 1 else nullcontext():
+        with hub_lookups.asking_once():
+            yield job
+        zero.agree_on_ids(job.group)
 
 
 @functools.cache

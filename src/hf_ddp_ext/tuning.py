@@ -33,7 +33,6 @@ from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.study import directory, results, storage
 from hf_ddp_ext.search.study.digests import Named
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
-from hf_ddp_ext.trials import trial_arguments
 from hf_ddp_ext.trials.checks import fingerprint
 from hf_ddp_ext.trials.scoring import inspection, seeds
 from hf_ddp_ext.trials.scoring.messages import Score, ScoreRequest, TrainerFacts
@@ -220,7 +219,7 @@ class _Tuning:
             trainer.add_callback(DDPCallback())
         if _RATE in values:
             _scale_own_optimizer(trainer, values[_RATE] / self._own_rate)
-        trial_arguments.set_for_good(trainer, values)
+        vars(trainer.args).update(values)
         scorer.equip(trainer)
         scorer.train(trainer, trainer.train)
         return trainer

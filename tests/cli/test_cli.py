@@ -11,7 +11,7 @@ from harness import wait_for
 from hf_ddp_ext.environments.network import free_port
 
 
-@pytest.mark.parametrize("words", [[], ["launch"], ["run"], ["sweep"], ["study"], ["doctor"]])
+@pytest.mark.parametrize("words", [[], ["launch"], ["run"], ["sweep"], ["tune"], ["compare"], ["study"], ["doctor"]])
 def test_help_does_not_import_torch(words):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", *HF_DDP[1:], *words, "--help"], capture_output=True, text=True, timeout=60

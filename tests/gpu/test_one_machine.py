@@ -91,7 +91,7 @@ def test_out_of_memory_in_a_trial_aborts_it_and_the_next_trial_is_right(ranks):
 
 def test_a_sweeps_agents_hold_no_cuda_context(ranks, record_property):
     def body(rank):
-        code = sweeps.agent(["sweep", "--storage=out/study.log", "--ranks-per-trial=1", "sweep.yaml", "train.py"])
+        code = sweeps.agent(["sweep", "--ranks-per-trial=1", "sweep.yaml", "train.py"])
         has_context = any(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))) if on_gpu else False
         return code, has_context or torch.cuda.is_initialized(), psutil.Process().memory_info().rss
 
@@ -101,7 +101,21 @@ def test_a_sweeps_agents_hold_no_cuda_context(ranks, record_property):
     results = ranks.run(body, RANKS, deadline=200)
     record_property("figure", f"{max(rss for *_, rss in results) >> 20} MiB of host memory for each agent")
     assert {result[:2] for result in results} == {(0, False)} and sweeps.study(ranks).best_trial.number == 1
-    assert f"DEVICE {'cuda' if on_gpu else 'cpu'}" in (ranks.folder / "out/run-1/output.log").read_text()
+    assert f"DEVICE {'cuda' if on_gpu else 'cpu'}" in sweeps.log_of(ranks, 0)
+
+
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_tune_with_no_launcher(ranks, record_property, parallel):
+    """With several GPUs, one trial at a time uses DataParallel, and two at a time have half of the cards each."""
+    script = "SETTINGS |= {'learning_rate': 1e-3, 'max_steps': 24}" + sweeps.BUILD
+    sweeps.write(ranks, script, "print('CARDS', args.n_gpu)\ntrainer.train()\ntrainer.save_model('final')")
+    sweeps.command(ranks, ["tune", f"--parallel={parallel}", "train.py"], parallel, deadline=400)
+    result = sweeps.result_of(ranks, "train")
+    cards = int((ranks.folder / "hf-ddp-studies/train/run-0/output.log").read_text().split("CARDS")[1].split()[0])
+    record_property("figure", f"{cards} card(s) a trial, rate {result['values'].get('learning_rate')}")
+    assert cards == max(min(1, torch.cuda.device_count()), torch.cuda.device_count() // parallel)
+    assert result["final_score"] == close_to(result["sides"]["best"]["scores"][0], 1e-4)
+    assert result["model"] == "final"
 
 
 def test_memory_across_30_lora_trials(ranks, record_property):

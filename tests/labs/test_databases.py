@@ -53,7 +53,7 @@ def test_a_killed_search_goes_on_from_postgres(ranks, postgres):
 
 
 def test_a_sweep_goes_on_from_postgres(ranks, postgres):
-    flags = [f"--storage={postgres}", "--count=2", "--seeds=2"]
+    flags = [f"--storage={postgres}", "--count=2", "--seeds=2", "--no-final-run"]
     outputs = [sweeps.sweep(ranks, sweeps.grid(sweeps.RATES), flags=flags) for _ in range(2)]
     assert "Going on with" in outputs[1] and "Best: trial 1" in outputs[1] and "better than yours" in outputs[1]
     assert "Trial 2 starts" in outputs[1] and "Trial 1 starts" not in outputs[1]

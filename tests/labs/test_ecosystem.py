@@ -1,5 +1,6 @@
 """Other libraries' trainers and loggers, and options that change how the model runs."""
 
+import json
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import torch
 
 import lab
 import toys
-from commands import PROJECT, SCRIPT, TRAINING, UNEDITED, result_in, results_in, succeed
+from commands import PROJECT, SCRIPT, TRAINING, UNEDITED, Command, result_in, results_in, succeed
 from harness import free_port
 from hf_ddp_ext import DDPArgumentsMixin, DDPCallback
 from toys import close_to, save_tiny, weights
@@ -193,5 +194,26 @@ def test_a_new_environment_outside_the_checkout(tmp_path, source):
         (tmp_path / "sweep.yaml").write_text("method: grid\nparameters: {width: {values: [2, 3]}}")
         words = ["sweep", "--nproc-per-node", "2", "sweep.yaml", UNEDITED, *TRAINING, "--output_dir=swept"]
         output = succeed([python.with_name("hf-ddp"), *words], tmp_path, alone, deadline=400)
-        assert "Best: trial 1" in output and result_in(tmp_path / "swept" / "run-1" / "trainer-0")["width"] == 3
+        assert "Best: trial 1" in output and result_in(tmp_path / "swept")["width"] == 3
+        cell = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None, "source": NOTEBOOK}
+        notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": [cell]}
+        (tmp_path / "train.ipynb").write_text(json.dumps(notebook))
+        tune = [python.with_name("hf-ddp"), "tune", "--budget=6", "train.ipynb"]
+        without_extra = Command(tune, tmp_path, alone)
+        assert without_extra.wait() == 2
+        assert "hf_ddp_ext[notebooks]" in without_extra.output
+        succeed([python, "-m", "pip", "install", "-q", f"{target}[notebooks]"], tmp_path, deadline=600)
+        assert "Its model: final" in succeed(tune, tmp_path, alone, deadline=400)
     assert list(tmp_path.glob("env/lib/*/site-packages/hf_ddp_ext/py.typed"))
+
+
+NOTEBOOK = """
+%pip install transformers
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+config = BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+rows = [{"input_ids": [1 + n % 2, n % 5, n % 7], "labels": n % 2} for n in range(64)]
+args = TrainingArguments("out", learning_rate=1e-3, report_to="none", save_strategy="no")
+trainer = Trainer(BertForSequenceClassification(config), args, train_dataset=rows[:48], eval_dataset=rows[48:])
+trainer.train()
+trainer.save_model("final")
+"""

@@ -92,5 +92,5 @@ def test_srun(tmp_path):
     (tmp_path / "sweep.yaml").write_text(grid({"learning_rate": [0.01, 0.2]}))
     output = succeed(lab.isolated(["sh", "-c", steps]), tmp_path, {"SLURM_CONF": str(tmp_path / "slurm.conf")}, 400)
     assert result_in(tmp_path / "unedited")["ranks"] == 2
-    assert "Best: trial 1" in output and result_in(tmp_path / "swept")["ranks"] == 1
+    assert "Best: trial 1" in output and result_in(tmp_path / "swept")["ranks"] == 2
     assert results_in(tmp_path)[0] == 2 and "2 ranks from Slurm" in output

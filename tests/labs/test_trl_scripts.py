@@ -58,10 +58,11 @@ def test_a_trial_has_the_score_of_its_command_run_alone(ranks, kind):
 
     scores = []
     for size in (1, 2) if IS_FULL else [{"SFT": 2, "DPO": 1}[kind]]:
-        on_two_ranks(ranks, "sweep", f"--ranks-per-trial={size}", "sweep.json", *script, f"--output_dir=by-{size}")
+        flags = [f"--ranks-per-trial={size}", f"--study-dir=by-{size}", "--no-final-run"]
+        on_two_ranks(ranks, "sweep", *flags, "sweep.json", *script, "--output_dir=out")
         trials = load_study(ranks.folder / f"by-{size}" / "study.log", "sweep").trials
         scores.append([trial.value for trial in trials])
-        assert len(list(ranks.folder.glob(f"by-{size}/run-*/trainer-0/adapter_model.safetensors"))) == len(trials)
+        assert not (ranks.folder / "out").exists()
     alone = []
     for trial in trials if IS_FULL else trials[-1:]:
         values = [f"--{name}={trial.params.get(name, values[0])}" for name, values in space.items()]
@@ -89,12 +90,50 @@ trainer.train()
 """
 
 
-def test_grpo_needs_a_metric_and_generates_alike_on_one_rank_and_on_all(ranks):
+def test_grpo_is_scored_by_its_reward_and_generates_alike_on_one_rank_and_on_all(ranks):
     lab.need_modules("trl")
     save_tiny(toys.language_model(), ranks.folder / "tiny")
-    assert "name a metric" in sweeps.sweep_script(ranks, GRPO, code=2)
     for size in (1, 2):
-        text = sweeps.grid({"learning_rate": [0.01]}, name=f"by-{size}", metric={"name": "train/reward"})
-        sweeps.sweep_script(ranks, text=text, flags=[f"--ranks-per-trial={size}"], count=2, deadline=400)
-    apart, together = (sorted(path.read_text().splitlines()) for path in ranks.folder.glob("out/run-*/*/prompts.log"))
+        text = sweeps.grid({"learning_rate": [0.01]}, name=f"by-{size}")
+        flags = [f"--ranks-per-trial={size}", "--no-final-run"]
+        output = sweeps.sweep_script(ranks, GRPO, text=text, flags=flags, count=2, deadline=400)
+        assert "maximizes train/reward" in output
+    logs = ranks.folder.glob(f"{sweeps.KEPT}/run-*/**/prompts.log")
+    apart, together = (sorted(path.read_text().splitlines()) for path in logs)
     assert apart == together and len(apart) == 16
+
+
+def test_tune_gives_grpos_ranks_different_fresh_seeds_and_goes_by_the_reward(ranks):
+    lab.need_modules("trl")
+    save_tiny(toys.language_model(), ranks.folder / "tiny")
+    script = GRPO.replace("train_dataset=data", "train_dataset=data.select(range(6)), eval_dataset=data.select([6, 7])")
+    script = script.replace("    return [float", "    print('SEED', torch.initial_seed())\n    return [float")
+    text = sweeps.grid({"learning_rate": [0.01]})
+    output = sweeps.sweep_script(ranks, script, text=text, flags=["--seeds=1", "--no-final-run"], count=2, deadline=400)
+    assert "maximizes eval_reward" in output
+    logs = sorted(ranks.folder.glob(f"{sweeps.KEPT}/run-best-seed-1/output*.log"))
+    assert len({log.read_text().split("SEED")[1].split()[0] for log in logs}) == 2
+
+
+EMBEDDING = """
+import sentence_transformers as st
+from sentence_transformers import evaluation, losses
+words = "the to a in is on will at and for it up".split()
+pairs = [(f"{a} {b}", f"{b} {words[n % 5]}", n % 4 / 3) for n, (a, b) in enumerate(zip(words * 3, words[1:] * 3))]
+model = st.SentenceTransformer("tiny", device="cpu")
+evaluator = evaluation.EmbeddingSimilarityEvaluator(*map(list, zip(*pairs[24:])), name="dev")
+examples = [st.InputExample(texts=[one, other], label=label) for one, other, label in pairs[:24]]
+loader = torch.utils.data.DataLoader(examples, batch_size=4)
+RATE = 1e-3
+model.fit([(loader, losses.CosineSimilarityLoss(model))], evaluator, warmup_steps=0, optimizer_params={"lr": RATE})
+print("QUALITY", evaluator(model)[evaluator.primary_metric])
+"""
+
+
+def test_an_evaluator_is_the_validation_data_under_model_fit(ranks):
+    lab.need_modules("sentence_transformers")
+    save_tiny(toys.classifier(), ranks.folder / "tiny")
+    output = sweeps.sweep_script(ranks, EMBEDDING, text=sweeps.grid({"RATE": [0.001, 0.05]}), deadline=400)
+    assert "maximizes eval_evaluator" in output
+    assert "held out" not in output
+    assert sweeps.trials(ranks)[0].value == pytest.approx(float(sweeps.log_of(ranks, 0).split("QUALITY")[1].split()[0]))

@@ -62,10 +62,11 @@ def test_a_sweep_of_an_unedited_script(tmp_path):
     words = [windows(UNEDITED), *TRAINING, "--output_dir=out"]
     code, output = launch(tmp_path, tmp_path / "sweep.yaml", *words, command="sweep")
     assert code == 0 and "'note=it''s 5% & " in output, output
-    (trial,) = load_study(tmp_path / "out" / "study.log", "sweep").trials
-    for folder in (tmp_path / "out" / "run-0" / "trainer-0", tmp_path / "out"):
+    (trial,) = load_study(tmp_path / "hf-ddp-studies/sweep/study.log", "sweep").trials
+    for folder in (tmp_path / "hf-ddp-studies/sweep/run-0/files/out", tmp_path / "out"):
         result = result_in(folder)
         assert (result["loss"], result["ranks"], result["note"]) == (trial.value, 2, "it's 5% & é")
+    assert not (tmp_path / ".hf-ddp-undo").exists()
 
 
 def test_a_hang_is_reported(tmp_path):

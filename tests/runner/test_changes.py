@@ -11,9 +11,11 @@ from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.sweep import changes, edits
 from hf_ddp_ext.runner.sweep.record import SweepRecord
+from hf_ddp_ext.runner.sweep.setup import ScriptSetup
 from hf_ddp_ext.runner.sweep_file import sampling
 from hf_ddp_ext.runner.sweep_file.file import read
 from hf_ddp_ext.search import compat
+from hf_ddp_ext.search.study.digests import DigestRecord
 
 SCRIPT = Script("train.py")
 
@@ -31,6 +33,12 @@ def file_of(parameters, fixed="", **more):
     return file
 
 
+def check(study, file, allows_changes):
+    file.metric.name = file.metric.name or "eval_loss"
+    file.metric.goal = "minimize"
+    changes.check(study, [ScriptSetup(SCRIPT, file)], allows_changes)
+
+
 GRID = {"limit": [1, 2], "names": [["a", "b"], ["c"]]}
 FIXED = "--length 8 --twice"
 
@@ -39,7 +47,7 @@ def study_with(kind):
     """A study begun with GRID and FIXED, and one trial."""
     file = file_of(GRID, FIXED)
     study = optuna.create_study(sampler=sampling.sampler_for(file))
-    changes.check(study, SCRIPT, file, False)
+    check(study, file, False)
     trial = study.ask()
     for name, parameter in file.searched.items():
         sampling.suggest(trial, name, parameter)
@@ -71,15 +79,16 @@ def test_a_study_refuses_the_changes_that_would_spoil_it(kind, parameters, fixed
     study, file = study_with(kind), file_of(parameters, fixed, metric={"name": metric})
     if refused:
         with pytest.raises(SetupError, match=f"a change to {refused}. Pass"):
-            changes.check(study, SCRIPT, file, False)
-    changes.check(study, SCRIPT, file, bool(refused))
-    assert "secret" not in repr(SweepRecord.of(study))
+            check(study, file, False)
+    check(study, file, bool(refused))
+    assert "secret" not in repr(compat.study_attrs(study))
 
 
 def test_a_record_of_version_1_keeps_its_false_starts(caplog):
     study = study_with("complete")
     compat.set_study_attr(study, "hf_ddp_ext:sweep", {"version": 1, "false_starts": [4], "setup": "0123456789abcdef"})
-    changes.check(study, SCRIPT, file_of(GRID, FIXED), False)
+    DigestRecord().save(study)
+    check(study, file_of(GRID, FIXED), False)
     assert SweepRecord.of(study).false_starts == [4] and "no record of its fixed flags" in caplog.text
 
 

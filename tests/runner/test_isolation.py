@@ -9,12 +9,12 @@ import sweeps
 from commands import HF_DDP, Command
 from harness import wait_for
 from hf_ddp_ext import cli
-from hf_ddp_ext.runner.agent import environment
-from hf_ddp_ext.runner.agent.environment import Seat
-from sweeps import BUILD, RATES, TRAIN, grid, processes_in, states, sweep_script, trials
+from sweeps import BUILD, KEPT, RATES, TRAIN, grid, log_of, processes_in, states, sweep_script, trials
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="signals and process groups")
-STUCK = BUILD + "if args.learning_rate == 0.3:\n    Path('stuck.log').touch()\n    time.sleep(600)\ntrainer.train()\n"
+STUCK = (
+    BUILD + "if args.learning_rate == 0.3:\n    Path('cache/stuck.log').touch()\n    time.sleep(600)\ntrainer.train()\n"
+)
 
 
 def test_nothing_of_one_trial_reaches_the_next(ranks):
@@ -33,23 +33,12 @@ os.chdir("..")
 torch.distributed.destroy_process_group()
 raise SystemExit(0)
 """
-    output = sweep_script(ranks, script, TRAIN, end, flags=["--ranks-per-trial=2"], count=4)
+    output = sweep_script(ranks, script, TRAIN, end, flags=["--ranks-per-trial=2", "--no-final-run"], count=4)
     assert states(ranks) == "COMPLETE COMPLETE COMPLETE" and "Best: trial 1" in output
-    for number in range(3):
-        assert "JOB 0 0 2 2" in (ranks.folder / f"out/run-{number}/output.log").read_text()
-        assert "JOB 1 1 2 2" in (ranks.folder / f"out/run-{number}/output.1.log").read_text()
+    for number in range(2):  # the third ends with its score
+        assert "JOB 0 0 2 2" in log_of(ranks, number)
+        assert "JOB 1 1 2 2" in (sweeps.folder(ranks, number) / "output.1.log").read_text()
     assert processes_in(ranks.folder) == []
-
-
-def test_a_group_sees_only_its_own_devices():
-    seats = [Seat("a", "10.0.0.1", "6"), Seat("a", "10.0.0.1", "7"), Seat("b", "10.0.0.2", "0")]
-    found = [environment.variables_for(seats, rank, 1234, is_whole_job=False) for rank in range(3)]
-    assert [(each["CUDA_VISIBLE_DEVICES"], each["LOCAL_RANK"]) for each in found] == [
-        ("6,7", "0"),
-        ("6,7", "1"),
-        ("0", "0"),
-    ]
-    assert {each["MASTER_ADDR"] for each in found} == {"10.0.0.1"}
 
 
 def test_a_slow_trial_is_ended_by_its_timeout(ranks):
@@ -60,8 +49,8 @@ def test_a_slow_trial_is_ended_by_its_timeout(ranks):
 
 def test_one_trial_is_ended_on_request(ranks):
     def stop(processes):
-        wait_for((ranks.folder / "stuck.log").exists)
-        assert cli.main(["study", "stop", str(ranks.folder / "out"), "--trial", "1"]) == 0
+        wait_for((ranks.folder / "cache/stuck.log").exists)
+        assert cli.main(["study", "stop", str(ranks.folder / KEPT), "--trial", "1"]) == 0
 
     sweep_script(ranks, STUCK, meanwhile=stop)
     assert states(ranks) == "COMPLETE FAIL COMPLETE" and "study stop" in trials(ranks)[1].user_attrs["failure"]
@@ -84,23 +73,24 @@ def test_paused_trials_outlive_two_kills_in_a_row(ranks):
 SETTINGS["max_steps"] = 16
 %s
 def note(state, control):
-    with open("steps.log", "a") as file:
+    with open("cache/steps.log", "a") as file:
         print(args.learning_rate, state.global_step, file=file)
-    if args.learning_rate == 0.004 and Path("kill.log").exists():
-        os.kill(int(Path("kill.log").read_text()), signal.SIGKILL)
+    if args.learning_rate == 0.004 and Path("cache/kill.log").exists():
+        os.kill(int(Path("cache/kill.log").read_text()), signal.SIGKILL)
         time.sleep(600)
 trainer.add_callback(toys.On(step_end=note))
 trainer.train()
 """
     sweeps.write(ranks, script % BUILD)
     (ranks.folder / "sweep.yaml").write_text(grid({"learning_rate": [0.1, 0.2, 0.003, 0.004]}))
-    words = ["sweep", "--storage=out/study.log", "--scheduler=halving", "sweep.yaml", "train.py"]
+    words = ["sweep", "--scheduler=halving", "--no-final-run", "sweep.yaml", "train.py"]
+    (ranks.folder / "cache").mkdir()
     for _ in range(2):
-        aim = lambda processes: (ranks.folder / "kill.log").write_text(str(processes[0].pid))  # noqa: E731
+        aim = lambda processes: (ranks.folder / "cache/kill.log").write_text(str(processes[0].pid))  # noqa: E731
         assert ranks.launch(lambda rank: sweeps.agent(words), 1, meanwhile=aim).codes == [-9]
-    (ranks.folder / "kill.log").unlink()
+    (ranks.folder / "cache/kill.log").unlink()
     assert "Best: trial 1" in sweeps.command(ranks, words, 1)
-    steps = (ranks.folder / "steps.log").read_text().splitlines()
+    steps = (ranks.folder / "cache/steps.log").read_text().splitlines()
     assert steps.count("0.2 1") == steps.count("0.2 16") == 1 and steps.count("0.004 1") == 3
 
 
@@ -116,11 +106,9 @@ def test_early_variables_take_effect_and_sigkill_of_the_command_leaves_no_proces
     check = "assert huggingface_hub.constants.HF_HOME.endswith('own-cache')\n"
     (ranks.folder / "train.py").write_text(start + sweeps.HEAD + check + STUCK)
     (ranks.folder / "sweep.yaml").write_text(grid(RATES))
-    job = Command(
-        [*HF_DDP, "sweep", "--nproc-per-node=2", "--storage=out/study.log", "sweep.yaml", "train.py"], ranks.folder
-    )
+    job = Command([*HF_DDP, "sweep", "--nproc-per-node=2", "sweep.yaml", "train.py"], ranks.folder)
     try:
-        wait_for(lambda: (ranks.folder / "stuck.log").exists() or job.process.poll() is not None, 300)
+        wait_for(lambda: (ranks.folder / "cache/stuck.log").exists() or job.process.poll() is not None, 300)
         assert states(ranks) == "COMPLETE RUNNING", job.output
         job.process.kill()
         wait_for(lambda: not processes_in(ranks.folder))

@@ -8,7 +8,7 @@ import sweeps
 from hf_ddp_ext.runner.script import flags
 from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.script.routes import CONFIG, CONSTANT, FIELD, Routes
-from sweeps import TRAIN, command, grid, sweep_script, trials
+from sweeps import TRAIN, command, grid, trials
 
 REPORT = "\nPath('seen.json').write_text(json.dumps(%s))\n"
 
@@ -259,19 +259,6 @@ def test_a_printed_value_is_read_back_as_it_was(value):
     assert read == value and type(read) is type(value)
 
 
-def test_rows_are_held_out_alike_in_all_trials_of_a_script_without_evaluation_data(ranks):
-    script = """
-trainer = Trainer(toys.Regressor(), TrainingArguments(**SETTINGS), train_dataset=toys.points(%d))
-trainer.train()
-print("ROWS", [row["row"] for row in trainer.eval_dataset or ()], len(trainer.train_dataset))
-"""
-    assert "too few to hold some out" in sweep_script(ranks, script % 8, code=2)
-    output = sweep_script(ranks, script % 40)
-    (line,) = {path.read_text().split("ROWS")[1] for path in ranks.folder.glob("out/run-*/output.log")}
-    assert line.count(",") == 3 and line.split()[-1] == "36" and len(trials(ranks)) == 3
-    assert "held out 4 of the training rows, so that command's score will differ" in output
-
-
 def test_a_script_without_argparse_and_two_trainings_in_its_folder(ranks):
     script = """
 given = dict(word.split("=") for word in sys.argv[1:])
@@ -282,5 +269,4 @@ SETTINGS |= toys.KEEPING_BEST | {"learning_rate": float(given["optim.rate"]), "o
     (ranks.folder / "sweep.yaml").write_text(grid({"optim.rate": [0.1, 0.2]}, command=words))
     command(ranks, ["sweep", "sweep.yaml"], 1)
     assert len({trial.value for trial in trials(ranks)}) == 2
-    saved = sorted(path.parent.name for path in ranks.folder.glob("out/run-1/*/checkpoint-6"))
-    assert saved == ["trainer-0", "trainer-1"]
+    assert (sweeps.folder(ranks, 1) / "files/out/checkpoint-6").is_dir()

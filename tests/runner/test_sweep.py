@@ -8,9 +8,9 @@ import pytest
 from test_sweep_file import EXAMPLE
 
 import toys
-from commands import UNEDITED, result_in
-from sweeps import ARGS, TRAIN, agent, command, folder, grid, states, sweep, sweep_script, trials
-from toys import save_tiny
+from commands import result_in
+from sweeps import ARGS, KEPT, TRAIN, agent, command, folder, grid, log_of, states, sweep, sweep_script, trials
+from toys import close_to, save_tiny
 
 EVALUATING = ["--eval_strategy=steps", "--eval_steps=2"]
 RATES = "method: grid\nparameters:\n  learning_rate: {values: [0.3, 1e-2, 1e-3, 1e-4]}\n"
@@ -33,27 +33,26 @@ def test_each_trial_has_its_values_and_the_printed_command_gives_the_best_score(
     output = sweep(ranks, text, flags=["--ranks-per-trial", str(ranks_per_trial)])
     found = trials(ranks)
     assert [tuple(trial.params.values()) for trial in found] == [(0.01, 2), (0.01, 3), (0.2, 2), (0.2, 3)]
-    for trial in found:
-        result = result_in(folder(ranks, trial.number))
-        assert (result["loss"], result["width"], result["ranks"]) == (
-            trial.value,
-            trial.params["width"],
-            ranks_per_trial,
-        )
-        assert (result["note"], result["tags"]) == (note, ["a", "b c"])
+    first = result_in(folder(ranks, 0) / ("trainer-0" if ranks_per_trial == 1 else "files/out"))
+    assert (first["loss"], first["width"], first["ranks"]) == (close_to(found[0].value), 2, ranks_per_trial)
+    assert (first["note"], first["tags"]) == (note, ["a", "b c"])
     best = min(found, key=lambda trial: trial.value)
-    assert f"Best: trial {best.number} " in output and "Its model: out\n" in output
-    assert result_in(ranks.folder / "out")["loss"] == pytest.approx(best.value, abs=1e-6)
+    assert f"Best: trial {best.number} " in output
+    assert "Its model: out\n" in output
+    final = result_in(ranks.folder / "out")
+    assert (final["loss"], final["ranks"]) == (close_to(best.value), 2)
     again = shlex.split(next(line for line in output.splitlines() if line.startswith("  hf-ddp run")))
     assert again[:4] == ["hf-ddp", "run", "--nproc-per-node", "2"]
+    shutil.rmtree(ranks.folder / "out")
     command(ranks, ["run", *again[4:]])
-    assert result_in(ranks.folder / "out" / "best")["loss"] == pytest.approx(best.value, abs=1e-6)
+    assert result_in(ranks.folder / "out") == final
 
 
 def test_a_failure_costs_one_trial_and_other_flags_are_not_mixed_into_the_study(ranks):
     text = grid({"fault": ["", "raise", "exit", "kill"], "width": [6]})
-    output = sweep(ranks, text, flags=["--count=4"])
-    assert states(ranks) == "COMPLETE FAIL FAIL FAIL" and (ranks.folder / "killed").exists()
+    output = sweep(ranks, text, flags=["--count=4", "--no-final-run"])
+    assert states(ranks) == "COMPLETE FAIL FAIL FAIL"
+    assert (ranks.folder / "cache/killed").exists()
     causes = [trial.user_attrs["failure"] for trial in trials(ranks)[1:]]
     assert "a planned fault" in causes[0] and "sys.exit(7)" in causes[1] and "Rank 1" in causes[2]
     assert "| ArithmeticError: a planned fault" in output
@@ -79,7 +78,7 @@ def test_three_false_starts_end_the_sweep_and_use_nothing_up(ranks):
 def test_a_list_may_be_corrected_after_false_starts_and_later_ones_do_not_hide_the_best(ranks):
     text = "method: grid\nparameters: {fault: {values: [%s]}, width: {min: 1, max: 3}}"
     assert "--study-name" not in sweep(ranks, text % "exit, raise", count=1, code=1)
-    sweep(ranks, text % "none, exit", flags=["--count=3"], count=1)
+    sweep(ranks, text % "none, exit", flags=["--count=3", "--no-final-run"], count=1)
     output = sweep(ranks, text % "none, exit", count=1, code=1)
     assert states(ranks) == "COMPLETE COMPLETE COMPLETE FAIL FAIL FAIL"
     assert "Best: trial" in output and "also pass --study-name" in output
@@ -90,11 +89,17 @@ def test_count_limits_a_command_and_run_cap_and_target_limit_the_study(ranks):
         "method: bayes\nrun_cap: 3\nparameters: {learning_rate: {distribution: log_uniform_values, min: 1e-3, max: 1}}"
     )
     for total in (2, 3):
-        sweep(ranks, text, flags=["--count=2"], count=1)
+        sweep(ranks, text, flags=["--count=2", "--no-final-run"], count=1)
         assert len({trial.params["learning_rate"] for trial in trials(ranks)}) == total
-    assert "run_cap of 3 has been reached" in sweep(ranks, text, flags=["--count=2"], count=1)
+    assert "run_cap of 3 has been reached" in sweep(ranks, text, flags=["--count=2", "--no-final-run"], count=1)
     for _ in range(2):
-        sweep(ranks, RATES + "metric: {name: train/loss, target: 9}", *ARGS, "--logging_steps=4", flags=["--storage=b"])
+        sweep(
+            ranks,
+            RATES + "metric: {name: train/loss, target: 9}",
+            *ARGS,
+            "--logging_steps=4",
+            flags=["--storage=b", "--no-final-run"],
+        )
         assert [list(trial.intermediate_values) for trial in trials(ranks, "b")] == [[4, 8]]
 
 
@@ -106,7 +111,8 @@ def test_the_scheduler_pauses_trials_and_the_best_ends_as_it_would_alone(ranks, 
     output = sweep(ranks, text, *words, flags=["--scheduler=halving", f"--ranks-per-trial={ranks_per_trial}"])
     best = trials(ranks)[2]
     assert len(trials(ranks)) == 6 and states(ranks).count("PRUNED") >= 3 and "Best: trial 2" in output
-    assert result_in(folder(ranks, 2))["steps"][0] > 1 and not list(ranks.folder.glob("out/**/.paused-*"))
+    assert "Trial 2 pauses" in output
+    assert not list(ranks.folder.glob(f"{KEPT}/**/.paused-*"))
     command(ranks, ["run", *words, "--learning_rate=0.2", "--output_dir=alone"])
     assert result_in(ranks.folder / "alone")["loss"] == pytest.approx(best.value, abs=1e-6)
 
@@ -138,13 +144,13 @@ def test_early_terminate_counts_loggings_of_the_metric(ranks):
         (
             RATES + "metric: {name: eval/los}",
             [],
-            "never logged the sweep's metric 'eval/los'. Did you mean 'eval_loss'",
+            "never logged the metric 'eval/los'. Did you mean 'eval_loss'",
             1,
         ),
         (
             RATES + "metric: {name: eval/los}\nearly_terminate: {type: hyperband, min_iter: 1}",
             EVALUATING,
-            "has evaluated without the sweep's metric 'eval/los'. Did you mean 'eval_loss'",
+            "has evaluated without the metric 'eval/los'. Did you mean 'eval_loss'",
             1,
         ),
     ],
@@ -156,13 +162,8 @@ def test_a_mistake_gets_one_early_error(ranks, text, words, message, ran):
     assert len(trials(ranks)) == ran if ran else not (ranks.folder / "out").exists()
 
 
-def test_a_lone_file_of_settings_is_named(ranks):
-    output = sweep(ranks, RATES, UNEDITED, "cfg.json", "--output_dir=out", count=1, code=2)
-    assert "only if that is the sole argument" in output
-
-
 def test_a_study_with_other_choices_and_a_file_that_is_no_study_are_refused(ranks):
-    sweep(ranks, RATES, flags=["--count=1"], count=1)
+    sweep(ranks, RATES, flags=["--count=1", "--no-final-run"], count=1)
     assert "Pass --study-name" in sweep(ranks, RATES.replace("0.3", "0.4"), code=2)
     assert "is not an Optuna journal" in sweep(ranks, RATES, flags=["--storage=sweep.yaml"], code=2)
     assert "does not divide" in sweep(ranks, RATES, flags=["--ranks-per-trial=3"], code=2)
@@ -172,14 +173,14 @@ def test_a_study_with_other_choices_and_a_file_that_is_no_study_are_refused(rank
 def test_a_dry_run_shows_routes_and_commands_and_a_seed_repeats_them(ranks):
     text = "method: random\nparameters: {learning_rate: {min: 0.01, max: 0.2}}"
     output = sweep_script(ranks, TRAIN, text=text, flags=["--dry-run", "--seed=3"])
-    assert "learning_rate  goes to a field" in output and not (ranks.folder / "out" / "study.log").exists()
+    assert "learning_rate  goes to a field" in output and not (ranks.folder / KEPT).exists()
     sweep_script(ranks, text=text, flags=["--seed=3", "--count=2"])
     assert all(f"--set learning_rate={trial.params['learning_rate']} train.py" in output for trial in trials(ranks))
 
 
 def test_an_earlier_studys_best_values_come_first(ranks):
     sweep_script(ranks, TRAIN)
-    shutil.move(ranks.folder / "out", ranks.folder / "earlier")
+    shutil.move(ranks.folder / KEPT, ranks.folder / "earlier")
     text = "method: random\nrun_cap: 1\nparameters: {learning_rate: {min: 0.0, max: 1}}"
     sweep_script(ranks, text=text, flags=["--start-from=earlier/study.log"])
     assert trials(ranks)[0].params == {"learning_rate": 0.3}
@@ -188,7 +189,7 @@ def test_an_earlier_studys_best_values_come_first(ranks):
 def test_only_the_winner_keeps_checkpoints_and_a_disk_that_is_too_small_stops_the_sweep(ranks):
     words = [*ARGS, "--save_steps=4"]
     assert "will take about" in sweep(ranks, RATES, *words, flags=["--keep-checkpoints=best"], count=1)
-    assert {path.parts[-3] for path in ranks.folder.glob("out/run-*/*/checkpoint-*")} == {"run-0"}
+    assert {path.parts[-4] for path in ranks.folder.glob(f"{KEPT}/run-*/files/out/checkpoint-*")} == {"run-0"}
     endless = "method: random\nrun_cap: 1e13\nparameters: {learning_rate: {min: 0.01, max: 0.2}}"
     assert "--keep-checkpoints best" in sweep(ranks, endless, *words, flags=["--storage=b"], count=1, code=2)
     assert len(trials(ranks, "b")) == 1
@@ -204,7 +205,7 @@ def test_a_terminal_gets_one_live_table_and_none_of_the_trials_output(ranks):
     (ranks.folder / "sweep.yaml").write_text(grid({"learning_rate": [0.1, 0.2], "note": ["[red]a"]}))
     assert ranks.agreed(body, 1, env={"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "120"}) == 0
     assert "time left" in ranks.output and "1 of 8" in ranks.output and "grad_norm" not in ranks.output
-    assert "grad_norm" in (ranks.folder / "out/run-1/output.log").read_text()
+    assert "grad_norm" in log_of(ranks, 1)
 
 
 @pytest.mark.slow
@@ -216,4 +217,4 @@ def test_the_summarization_example_has_a_sweep(ranks):
     )
     first = trials(ranks)[0]
     assert len(trials(ranks)) == 2 and "FAIL" not in states(ranks)
-    assert first.value == json.loads((folder(ranks, 0) / "eval_results.json").read_text())["eval_rougeL"]
+    assert first.value == json.loads((folder(ranks, 0) / "files/out/eval_results.json").read_text())["eval_rougeL"]

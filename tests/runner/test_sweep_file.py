@@ -93,7 +93,7 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         (CLEAN + "method: random", 'duplicate key "method"'),
         (CLEAN + "run_cap: 2.5", "run_cap must be a whole number"),
         (CLEAN + "early_terminate: {type: hyperband}", "needs min_iter"),
-        (CLEAN + "command: [accelerate, launch, --config_file, a.yaml, a.py]", "the flag --config_file"),
+        (CLEAN + "command: [accelerate, launch, --use_fsdp, a.py]", "the flag --use_fsdp"),
         (CLEAN + "command: [torchrun, --nnodes=2, a.py]", "the flag --nnodes"),
         (CLEAN + "command: [bash, train.sh, '${args}']", "cannot see into"),
         (CLEAN + "command: [python, a.py, '${args_jsn}']", "is not supported. Did you mean"),

@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 
 import pytest
 
@@ -81,6 +82,13 @@ def test_when_time_is_short_the_next_best_replaces_leaders_that_diverged():
     for entry in entries[:2]:
         entry.curve = Curve([*entry.curve.scores, math.inf], has_ended=True)
     assert TimePlan(deadline=0, groups=1).last_tasks(entries, has_result=False) == [Task(2)]
+
+
+def test_time_is_left_for_the_trainings_that_follow_the_search():
+    plans = [TimePlan(time.monotonic() + 1000, groups=1, trainings_after=after) for after in (0, 8)]
+    for plan in plans:
+        plan.learn(first_segment=10, rest=90)
+    assert [plan.has_room_for(1) for plan in plans] == [True, False]
 
 
 def test_the_last_trials_share_the_free_groups():

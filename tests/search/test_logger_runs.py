@@ -42,7 +42,9 @@ def test_a_trial_that_pauses_has_one_run(ranks, logger, way):
     if way == "sweep":
         script = [f"SETTINGS |= {settings}", sweeps.TRAIN, "trainer.evaluate()"]
         text = sweeps.grid({"learning_rate": RATES})
-        assert "pauses" in sweeps.sweep_script(ranks, *script, text=text, flags=["--scheduler=halving"], env=env)
+        assert "pauses" in sweeps.sweep_script(
+            ranks, *script, text=text, flags=["--scheduler=halving", "--no-final-run"], env=env
+        )
     else:
         ranks.run(body, 1, env=env, deadline=200)
     assert len(runs_in(ranks.folder, logger)) == 4

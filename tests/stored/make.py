@@ -1,7 +1,7 @@
 """The jobs whose files are kept in this folder, to show that what an earlier release stored still opens.
 
-`python tests/stored/make.py N` writes `format-N.tar.gz`, and refuses to overwrite it. Format 1 was written with the
-package at commit 794a2f8, and format 2 with the one at be4a53a. `make.py N sweep` writes `sweep-N.tar.gz`.
+`python tests/stored/make.py N` writes `format-N.tar.gz`, and refuses to overwrite it. `make.py N sweep` and
+`make.py N tune` write `sweep-N.tar.gz` and `tune-N.tar.gz`. Format N was written with release 0.N of the package.
 """
 
 import io
@@ -113,7 +113,9 @@ def pack(path, folder, names):
             if file.is_file() and file.name not in ("training_args.bin", "hf_ddp_ext_report.json"):
                 data = file.read_bytes()
                 if file.suffix in (".log", ".json"):
-                    data = data.replace(f"{folder}/".encode(), b"")
+                    data = data.replace(f"{folder}/".encode(), b"").replace(
+                        f"{Path(__file__).parents[2]}/".encode(), b""
+                    )
                 entry = tarfile.TarInfo(file.relative_to(folder).as_posix())
                 entry.size = len(data)
                 archive.addfile(entry, io.BytesIO(data))
@@ -148,15 +150,36 @@ def make_sweep(version):
     parameters = {"learning_rate": {"values": [0.2, 0.01, 0.1]}, "width": {"value": 5}, "tags": {"value": ["a", "b"]}}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "sweep.json").write_text(json.dumps({"method": "grid", "parameters": parameters}))
-        Path(folder, "killed").touch()
+        Path(folder, "cache").mkdir()
+        for marker in ("killed", "cache/killed"):  # or the script would kill its own trial
+            Path(folder, marker).touch()
 
         def arm(processes):
             wait_for(lambda: list(Path(folder).glob("swept/run-1/**/.paused-*")))
-            Path(folder, "killed").unlink()
+            wait_for(Path(folder, "swept/run-2").exists)
+            for process in processes:
+                os.kill(process.pid, signal.SIGKILL)
 
         assert all(Ranks(folder).launch(on_another_host(lambda rank: cli.main(SWEEP)), meanwhile=arm).codes)
         pack(Path(__file__).with_name(f"sweep-{version}.tar.gz"), folder, ["sweep.json", "killed", "swept"])
 
 
+TUNE = ["tune", "--storage=study.log", "train.py"]
+TUNED = """
+import toys
+from transformers import Trainer, TrainingArguments
+RATE = 0.002
+args = TrainingArguments(**toys.DEFAULTS | toys.SGD | {"use_cpu": True, "max_steps": 32, "learning_rate": RATE})
+Trainer(toys.Regressor(), args, train_dataset=toys.points(32), eval_dataset=toys.points(32, 500)).train()
+"""
+
+
+def make_tune(version):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.py").write_text(TUNED)
+        assert Ranks(folder).run(on_another_host(lambda rank: cli.main(TUNE)), 1) == [0]
+        pack(Path(__file__).with_name(f"tune-{version}.tar.gz"), folder, ["train.py", "study.log"])
+
+
 if __name__ == "__main__":
-    (make_sweep if sys.argv[2:] == ["sweep"] else main)(sys.argv[1])
+    {"sweep": make_sweep, "tune": make_tune, "": main}["".join(sys.argv[2:])](sys.argv[1])

@@ -1,4 +1,4 @@
-"""What `run`, `sweep`, `tune` and `compare` share: telling their flags from the script's, and starting ranks of themselves."""
+"""What the commands that run a script share: telling their flags from its own, and starting ranks of themselves."""
 
 import os
 import re

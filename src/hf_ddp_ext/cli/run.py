@@ -50,6 +50,10 @@ def main(words: list[str]) -> int:
     if placement is None or placement.rank == 0:
         for note in Source(script).notes():
             logger.info(note)
+    if os.path.isdir(".hf-ddp-undo"):  # a command was killed, or is running
+        from hf_ddp_ext.runner.undo import restoring
+
+        restoring.put_back(restoring.home_of_list())
     if not values:
         hooks.install()
         script.run(arguments)

@@ -14,7 +14,7 @@ from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.runner.script.flags import Value
 from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.sweep.flags import Flags
-from hf_ddp_ext.search.study.directory import STUDIES
+from hf_ddp_ext.search.study.directory import JOURNAL, STUDIES
 from hf_ddp_ext.tuner.budget import FEWEST_TRAININGS, seconds_in
 
 if TYPE_CHECKING:
@@ -115,7 +115,8 @@ def start(line: CommandLine, scripts: Sequence[tuple[Script, "SweepFile"]], name
     from hf_ddp_ext.runner.sweep.setup import ScriptSetup
 
     folder = os.path.realpath(os.path.expanduser(line.flags.study_dir or os.path.join(STUDIES, name)))
-    setups = [ScriptSetup(script, file, folder, began) for script, file in scripts]
+    storage = os.path.expanduser(line.flags.storage or os.path.join(folder, JOURNAL))
+    setups = [ScriptSetup(script, file, folder, began, storage) for script, file in scripts]
     return ScriptCommand(setups, Flags(**{each: getattr(line.flags, each) for each in names}), earlier).run()
 
 

@@ -51,6 +51,8 @@ class Task:
     study_dir: str
     began: float
     """When the command started, by `time.time()`."""
+    storage: str = ""
+    """The file or the database that holds the study."""
     given: list[str] = field(default_factory=list)
     """The names of the values that stand among the arguments already."""
     output_dir: str | None = None

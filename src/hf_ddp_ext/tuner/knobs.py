@@ -34,7 +34,8 @@ def changes(own: Mapping[str, float | str], kept: Values, steps: int, metric: st
         yield {"weight_decay": 0.01 if own["weight_decay"] == 0.1 else 0.1}
     # DPO's beta scales the loss and the rewards, so only another metric can compare two values of it.
     if numbers.get("beta") and not re.search("loss|reward(?!s?[/_]accurac)|margin", metric):
-        yield from ({"beta": float(f"{numbers['beta'] * factor:.2g}")} for factor in (3, 1 / 3))
+        for factor in (3, 1 / 3):
+            yield {"beta": float(f"{numbers['beta'] * factor:.2g}")}
 
 
 def length_of(own: Mapping[str, float | str], changed: Mapping[str, float | str]) -> float:

@@ -87,7 +87,7 @@ def _around(own: float, usual: float | None, ended: dict[float, Outcome], untrai
     is_flat = len(rates) > 2 and behind.isdisjoint(rates[:3])  # as when all three are so high that they collapse
     if rates[0] == best or ((is_at_chance or is_flat) and rates[0] not in behind):
         is_far = is_at_chance or (best < own and all(each.state == "diverged" for each in list(ended.values())[2:]))
-        yield Rate(rates[0] / STEP ** (2 if is_far and len(rates) > 2 else 1), True)
+        yield Rate(rates[0] / STEP ** (2 if is_far and len(rates) > 2 else 1), not is_flat)
     higher = [rate for rate in rates if rate > best]
     if higher and not is_at_chance:
         yield Rate(best * STEP, False)
@@ -104,7 +104,8 @@ def _clearly_behind(ended: Mapping[float, Outcome], leader: Outcome, untrained: 
     measure = _steering([*ended.values(), *([untrained] if untrained else [])])
     values = {rate: measure(each) or 0.0 for rate, each in ended.items() if each.state == "complete"}
     lowest = min(values, key=values.__getitem__)
-    start = (measure(untrained) or 0.0) if untrained else max(values.values())
+    # Without the untrained model's score, that of the lowest rate is the nearest to it.
+    start = (measure(untrained) or 0.0) if untrained else values[min(values)]
     margin = CLEAR_SHARE * max(0.0, start - values[lowest])
     behind = set(ended) - set(values)
     for rate, value in values.items():
@@ -117,6 +118,8 @@ def _clearly_behind(ended: Mapping[float, Outcome], leader: Outcome, untrained: 
 def _gain_follows_rate(ended: Mapping[float, Outcome], untrained: Outcome | None) -> bool:
     """Tell whether the gain still grows as the root of the rate or faster, as it does far below the best rate."""
     last_two = list(ended.items())[-2:]
+    if untrained is None and len(ended) > 2 and next(iter(ended.values())).state == "complete":
+        untrained = next(iter(ended.values()))
     if untrained is None or len(last_two) < 2 or any(each.state != "complete" for _, each in last_two):
         return False
     measure = _steering([untrained, *ended.values()])

@@ -55,4 +55,5 @@ def _plot(scores: Mapping[float, float | None], own: object, advised: object, ra
     axes = f'<path d="M{_LEFT - 40} 20V{_BOTTOM + 14}H{_RIGHT + 40}" fill="none" stroke="gray"/>'
     titles = [label(_LEFT - 40, 12, metric, "start"), label((_LEFT + _RIGHT) / 2, _BOTTOM + 62, rate)]
     curve = f'<polyline points="{" ".join(line)}" fill="none" stroke="{_BLUE}"/>'
-    return f'<svg width="560" height="270" font-size="11" font-family="sans-serif">{axes}{curve}{"".join([*marks, *titles])}</svg>'
+    body = "".join([axes, curve, *marks, *titles])
+    return f'<svg width="560" height="270" font-size="11" font-family="sans-serif">{body}</svg>'

@@ -107,7 +107,7 @@ class TunerPlan(optuna.pruners.BasePruner):
 
     def assign(self, trial: optuna.Trial) -> Assignment:
         values: Values = {}
-        given = dict(trial.system_attrs["fixed_params"])
+        given = dict(trial.system_attrs["fixed_params"])  # type: ignore[attr-defined]
         place = SIDES.index(trial.suggest_categorical(_SIDE, SIDES)) if given.pop(_SIDE, None) else 0
         for name, value in given.items():
             if isinstance(value, str):

@@ -155,5 +155,6 @@ def _in_words(verdict: Verdict, question: Question, noise: _Noise) -> str:
         return f"{sentence} This score has no rows, so the verdict holds for this data only."
     if verdict.outcome == "no_difference" and 0 < abs(gain) < noise.rows_margin and noise.of_rows > noise.of_seeds:
         needed = 2 * question.row_count * (noise.rows_margin / gain) ** 2
-        return f"{sentence} The {question.row_count} validation rows are too few to tell; about {float(f'{needed:.1g}'):,.0f} would do."
+        rounded = float(f"{needed:.1g}")
+        sentence += f" The {question.row_count} validation rows are too few to tell; about {rounded:,.0f} would do."
     return sentence

@@ -120,7 +120,7 @@ class _Ending:
         if is_ours:
             report.cause = report.message
         report.remedy = self.run.advice(error) if self.run else ""
-        return Result("failed", report=report, progress=self.run and self.run.progress)
+        return Result("failed", report=report, progress=self.run.progress if self.run else None)
 
 
 def _as_python_would_show(error: BaseException) -> str:

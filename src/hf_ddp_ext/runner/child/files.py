@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
@@ -154,8 +153,11 @@ class RunFiles:
         return []
 
     def _before_change(self, path: str, change: Change, takes_turn: bool) -> None:
-        if any(part.startswith(store.NAME) for part in Path(path).parts):
-            raise SearchRefused(f"{self._script.name} would remove {path}, where your files wait during a trial.")
+        if self.scope.is_ours(path):
+            raise SearchRefused(
+                f"{self._script.name} would change or remove {path}, which holds the study or your own files. Give the "
+                "script an output folder that holds neither the project nor the study, or move the study."
+            )
         if not self.scope.is_kept(path):
             self._written |= {path: self._has_trained} if is_weights(path) else {}
             return

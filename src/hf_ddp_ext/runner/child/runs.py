@@ -66,9 +66,8 @@ class Run:
         self._pid = os.getpid()
         self._began = time.time()
         withheld = task.kind.withheld if isinstance(task.kind, ProbeRun) else ()
-        self._routes = Routes(task.script, task.values, withheld, task.output_dir)
-        scope = Scope(task.script, os.path.realpath(os.getcwd()), task.study_dir, task.folder, task.began)
-        self._files = RunFiles(task.script, surroundings.writer, scope, ending.refuse)
+        self._routes = Routes(task.script, task.values, withheld, task.output_dir, isinstance(task.kind, ProbeRun))
+        self._files = RunFiles(task.script, surroundings.writer, Scope(task), ending.refuse)
         self._patcher = Patcher()
         """It never closes, since the process ends with the run."""
         hooks.before_arguments.append(self._meet_arguments)

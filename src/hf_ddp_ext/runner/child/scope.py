@@ -8,7 +8,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from hf_ddp_ext.runner.script.program import Script
+from hf_ddp_ext.runner.task import Task
+from hf_ddp_ext.runner.undo import store
+from hf_ddp_ext.search.study import directory
 
 _SYSTEM = ("/dev", "/proc", "/sys", "/run/shm")
 _CACHE_VARIABLES = (
@@ -25,15 +27,17 @@ _NO_INPUT = re.compile(r"(^|[\\/])(\.(?!hydra)|wandb[\\/])|tfevents|\.(log|lock|
 
 
 class Scope:
-    """Sorts absolute paths. `own_folder` is the run's, and `began` is when its command started."""
+    """Sorts absolute paths, for one run."""
 
-    def __init__(self, script: Script, project: str, study_dir: str, own_folder: str, began: float) -> None:
-        self._project = Path(project)
+    def __init__(self, task: Task) -> None:
+        script = task.script
+        self._project = Path(os.path.realpath(os.getcwd()))
         self._homes = [self._project, *([] if script.is_module else [Path(script.home)])]
-        self._study_dir = Path(os.path.realpath(study_dir))
-        self._own_folder = Path(os.path.realpath(own_folder))
-        self._began = began
-        self._temporary = [Path(os.path.realpath(each)) for each in (tempfile.gettempdir(), "/tmp", "/var/tmp")]
+        self._study_dir = Path(os.path.realpath(task.study_dir))
+        self._study_files = {os.path.realpath(task.storage), str(self._study_dir / directory.MARKER)}
+        self._own_folder = Path(os.path.realpath(task.folder))
+        self._began = task.began
+        self._temporary = Path(os.path.realpath(os.environ.get("TMPDIR") or tempfile.gettempdir()))
         self._output_dirs: set[Path] = set()
 
     def add_output_dir(self, folder: str) -> None:
@@ -43,6 +47,10 @@ class Scope:
         """An output folder that holds the whole project says nothing about a file in it."""
         folders = [folder for folder in self._output_dirs if not self._project.is_relative_to(folder)]
         return any(map(Path(path).is_relative_to, folders))
+
+    def is_ours(self, path: str) -> bool:
+        """Tell whether it is the study, or a place where the user's files wait."""
+        return path in self._study_files or any(part.startswith(store.NAME) for part in Path(path).parts)
 
     def is_in_own_folder(self, path: str) -> bool:
         return Path(path).is_relative_to(self._own_folder)
@@ -63,7 +71,7 @@ class Scope:
             return False
         if path.is_relative_to(self._project):
             return True
-        if any(map(path.is_relative_to, self._temporary)):
+        if path.is_relative_to(self._temporary):
             return self._is_older_than_command(path)
         return not any(map(path.is_relative_to, _SYSTEM))
 

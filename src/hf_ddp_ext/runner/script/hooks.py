@@ -22,7 +22,7 @@ before_arguments: list[Callable[["TrainingArguments"], None]] = []
 """Functions to call with each object of training arguments, before its `__post_init__`."""
 after_trainer: list[Callable[["Trainer"], None]] = []
 """Functions to call with each trainer that the script has built."""
-before_training: list[Callable[["Trainer", Callable[[], Any]], Any]] = []
+before_training: list[Callable[["Trainer", "functools.partial[Any]"], Any]] = []
 """Functions that surround each `train()`. They get the trainer and the call."""
 
 _IS_OURS = "hf_ddp_ext_was_added"
@@ -123,7 +123,7 @@ def _add_our_callback(original: Callable[..., None], *args: "Trainer", **kwargs:
 
 def _train(cls: type["Trainer"], original: Callable[..., Any], trainer: "Trainer", *args: object, **kw: object) -> Any:
     """Surround `train` with `before_training`. It is put on the trainer's own class, outside a subclass's `train`."""
-    call: Callable[[], Any] = functools.partial(original, trainer, *args, **kw)
+    call = functools.partial(original, trainer, *args, **kw)
     if type(trainer).train is cls.train:
         for surround in before_training:
             call = functools.partial(surround, trainer, call)

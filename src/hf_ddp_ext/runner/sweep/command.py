@@ -149,8 +149,6 @@ class ScriptCommand:
 
     def _open(self) -> list[str]:
         """On rank 0: open the study, and return the names of the rates that it has been tuning."""
-        if not any(setup.findings.resumes_from and opening.has_journal(setup, self._flags) for setup in self._setups):
-            self._refuse_resuming()
         self._study = study = opening.open_study(self._setups, self._flags, self._job.progress)
         self._refuse_resuming()
         for name in result.FILES:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from ruamel.yaml import YAML, YAMLError
 
+from hf_ddp_ext.runner.script import notebook
+
 _MOST_PARSED_BYTES = 200_000
 _BLOCK_BYTES = 1 << 20
 _MOST_BLOCKS = 256
@@ -32,7 +34,8 @@ def digest(path: str) -> str | None:
 def _digest(path: str, size: int, modified: int) -> str:
     """Of a very large file, only blocks at even distances are read."""
     result = hashlib.sha256()
-    if size <= _MOST_PARSED_BYTES and (meaning := _meaning(Path(path))) is not None:
+    is_parsed = size <= _MOST_PARSED_BYTES or path.lower().endswith(".ipynb")  # its outputs may be large
+    if is_parsed and (meaning := _meaning(Path(path))) is not None:
         return hashlib.sha256(meaning.encode(errors="backslashreplace")).hexdigest()[:16]
     result.update(str(size).encode())
     with open(path, "rb") as file:
@@ -47,6 +50,8 @@ def _meaning(path: Path) -> str | None:
     with suppress(SyntaxError, ValueError, TypeError, RecursionError, YAMLError):
         if path.suffix == ".py":
             return _without_docstrings(ast.parse(path.read_bytes()))
+        if path.suffix.lower() == ".ipynb":
+            return notebook.code_of(path)
         if path.suffix == ".json":
             return json.dumps(json.loads(path.read_bytes()))
         if path.suffix in (".yaml", ".yml"):

@@ -91,7 +91,7 @@ def others(findings: Findings, probe: Probe) -> tuple[dict[str, float | str], di
     """Return the other values in use, and the name that sets each, both by their fields' names."""
     in_use = {field: values[0] for field, values in findings.trainer.in_use.items() if field != "learning_rate"}
     numbers = _written_numbers(findings)
-    candidates = {}
+    candidates: dict[str, str] = {}
     for field in in_use.keys() & _USUAL_NAMES.keys():
         pattern = re.compile(rf"(.*\.)?({_USUAL_NAMES[field]})", re.IGNORECASE)
         alike = [

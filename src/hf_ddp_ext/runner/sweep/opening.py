@@ -1,6 +1,5 @@
 """Opening a command's study, on rank 0."""
 
-import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,17 +24,13 @@ from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
 _TAKEN_FROM_EARLIER = 3
 
 
-def has_journal(setup: ScriptSetup, flags: Flags) -> bool:
-    return bool(flags.storage) or os.path.exists(os.path.join(setup.study_dir, directory.JOURNAL))
-
-
 def open_study(setups: Sequence[ScriptSetup], flags: Flags, progress: Callable[[], None]) -> optuna.Study:
     """Raise SetupError if the study cannot be opened, or was made by another command."""
     setup = setups[0]
     file = setup.file
-    place = flags.storage or os.path.join(setup.study_dir, directory.JOURNAL)
+    place = setup.storage
     options = Options(direction=file.metric.goal, study_name=flags.study_name or file.name, load_if_exists=True)
-    options.storage = place if "://" in place else Path(place).expanduser().absolute()
+    options.storage = place if "://" in place else Path(place).absolute()
     try:
         directory.prepare(Path(setup.study_dir), flags.storage, flags.study_name or file.name)
         with quiet_optuna():

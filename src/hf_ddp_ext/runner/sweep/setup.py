@@ -57,6 +57,7 @@ class ScriptSetup:
     file: SweepFile
     study_dir: str = ""
     began: float = 0.0
+    storage: str = ""
     launch: Launch = field(default_factory=Launch)
     findings: Findings = field(default_factory=Findings)
     files: FileUse | None = None
@@ -72,7 +73,7 @@ class ScriptSetup:
         json_file = os.path.join(folder, "values.json")
         command.write_json(values, json_file)
         arguments = command.words(values, json_file)
-        task = Task(self.script, arguments, dict(values), kind, folder, self.study_dir, self.began)
+        task = Task(self.script, arguments, dict(values), kind, folder, self.study_dir, self.began, self.storage)
         task.given = list(command.given(values))
         if isinstance(kind, TrialRun) and kind.is_side_by_side and self.findings.has_output_flag:
             task.output_dir = os.path.join(folder, "trainer-0")

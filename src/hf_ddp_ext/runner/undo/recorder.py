@@ -66,8 +66,9 @@ class Recorder:
     def before_change(self, path: str, change: Change, is_result: bool) -> None:
         """Return only when the path can be put back. Raise SearchRefused if another command is using it."""
         undo = self._list_for(path)
-        with self._project.locked():
-            self._project.point_to(undo)
+        if undo is not self._project:
+            with self._project.locked():
+                self._project.point_to(undo)
         with undo.locked():
             entry = undo.find(path) or self._new_entry(undo, path)
             self._refuse_another_commands(entry, path)

@@ -71,15 +71,13 @@ def put_back(project: str, command: str = "", ended: Path | None = None) -> None
             if other.folder.is_dir():
                 with other.locked():
                     _restore_all(other, command, ended, busy)
-                other.remove_if_empty()
-            if not busy and not other.folder.is_dir():
+            if not markers.keys() - gone:
                 pointer.unlink()
         for path in gone:
             path.unlink(missing_ok=True)
         if not busy:
             for partial in own.folder.glob("*.partial"):
                 partial.unlink()
-    own.remove_if_empty()
 
 
 def _restore_all(undo: UndoList, command: str, ended: Path | None, busy: set[str]) -> None:

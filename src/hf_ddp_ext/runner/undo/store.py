@@ -97,14 +97,29 @@ class UndoList:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        with FileLock(self.folder / "lock"):
-            yield
+        """Hold the list's lock. If the list is empty afterwards, its folder goes."""
+        path = self.folder / "lock"
+        while True:
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            try:
+                witness = path.open("a")
+            except FileNotFoundError:
+                continue
+            with witness, FileLock(path):
+                if not (path.exists() and os.path.samestat(os.fstat(witness.fileno()), path.stat())):
+                    continue  # the folder was removed while we waited
+                try:
+                    yield
+                finally:
+                    self._remove_if_empty()
+            if os.name == "nt":  # there an open file cannot be removed, which also protects another holder
+                self._remove_if_empty()
+            return
 
-    def remove_if_empty(self) -> None:
-        with suppress(OSError):
-            if set(os.listdir(self.folder)) <= {"lock", ".gitignore"}:
-                for name in ("lock", ".gitignore"):
+    def _remove_if_empty(self) -> None:
+        with suppress(OSError), os.scandir(self.folder) as found:
+            if all(each.name in ("lock", ".gitignore") for each in found):
+                for name in (".gitignore", "lock"):
                     (self.folder / name).unlink(missing_ok=True)
                 self.folder.rmdir()
 
@@ -144,7 +159,7 @@ class UndoList:
     def point_to(self, other: "UndoList") -> None:
         """Note that this project has entries in another list."""
         pointer = self._file(str(other.folder), "pointer")
-        if other is not self and not pointer.exists():
+        if not pointer.exists():
             write_whole(pointer, json.dumps(str(other.folder)))
 
     def pointers(self) -> dict[Path, "UndoList"]:

@@ -26,6 +26,7 @@ from hf_ddp_ext.search.coordinator.progress import Progress
 from hf_ddp_ext.search.coordinator.served_trial import ObjectiveTraits, ServedTrial
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.halving.scheduler import Scheduler
+from hf_ddp_ext.search.halving.time_plan import TimePlan
 from hf_ddp_ext.search.halving.wave import Entry
 from hf_ddp_ext.search.messages import (
     Finding,
@@ -104,7 +105,8 @@ class Coordinator:
         )
         self.recovery.keep_lease(self._progress.outlook, self._end_trials_on_request)
         deadline = None if options.timeout is None else self._began + options.timeout
-        self.scheduler = Scheduler(self, len(groups), deadline, self._wake) if options.scheduler else None
+        time_plan = TimePlan(deadline, len(groups), context.trainings_after)
+        self.scheduler = Scheduler(self, len(groups), time_plan, self._wake) if options.scheduler else None
 
     def check_study(self) -> None:
         """Refuse, before any trial, a stored study that has the wrong direction or was begun with other inputs."""

@@ -45,13 +45,13 @@ class Host(Protocol):
 class Scheduler:
     """One thread at a time calls it. `wake` tells the groups that wait to ask again."""
 
-    def __init__(self, host: Host, groups: int, deadline: float | None, wake: Callable[[], None]) -> None:
+    def __init__(self, host: Host, groups: int, plan: TimePlan, wake: Callable[[], None]) -> None:
         self._host = host
         self._study = host.study
         self._groups = groups
         self._wake = wake
         self._total = host.room()
-        self._plan = TimePlan(deadline, groups)
+        self._plan = plan
         self._wave: Wave | None = None
         self._idle: set[int] = set()
         self._pausing: dict[int, tuple[list[float], bool]] = {}

@@ -15,7 +15,9 @@ _MARGIN = 1.25
 class TimePlan:
     """Estimates from the pace of the trials so far. Without a deadline, or before any trial has shown it, all fits."""
 
-    def __init__(self, deadline: float | None, groups: int) -> None:
+    def __init__(self, deadline: float | None, groups: int, trainings_after: float = 0.0) -> None:
+        """Time is left for `trainings_after` whole trainings, which the caller runs after the search."""
+        self._trainings_after = trainings_after
         self._deadline = deadline
         self._groups = groups
         self._first_segments: list[float] = []
@@ -26,7 +28,8 @@ class TimePlan:
         self._rests.append(rest)
 
     def _fits(self, seconds: float) -> bool:
-        return self._deadline is None or time.monotonic() + _MARGIN * seconds <= self._deadline
+        after = self._trainings_after * (fmean(self._first_segments) + fmean(self._rests)) if self._rests else 0.0
+        return self._deadline is None or time.monotonic() + _MARGIN * (seconds + after) <= self._deadline
 
     def has_room_for(self, trials: int) -> bool:
         """Tell whether one more trial can be screened, and a wave of this many can then be settled."""

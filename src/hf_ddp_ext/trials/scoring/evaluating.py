@@ -165,7 +165,7 @@ def _take(part: object, kept: np.ndarray, rows: int) -> list[object]:
                 return [value[index] for index in kept] if isinstance(value, list) else value[kept]  # type: ignore[index]
         return value
 
-    return list(take(part))  # type: ignore[call-overload, no-any-return]
+    return list(take(part))  # type: ignore[call-overload]
 
 
 def _rounded(values: np.ndarray) -> list[float]:

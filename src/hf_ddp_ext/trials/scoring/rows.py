@@ -71,7 +71,7 @@ def tokenizer_of(trainer: Trainer, hashes: RowHashes | None) -> str:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's own values of a tensor, which FSDP2 or ZeRO-3 may have sharded."""
     shard = getattr(tensor, "ds_tensor", tensor).detach()
-    return shard.to_local() if hasattr(shard, "to_local") else shard  # type: ignore[no-any-return]
+    return shard.to_local() if hasattr(shard, "to_local") else shard
 
 
 def weights_of(model: nn.Module) -> str:

@@ -30,7 +30,7 @@ class Scorer:
     """Follows all trainers of one run, outside any subclass's methods, until `patcher` closes.
 
     `active` is None for the final run, which holds no rows out. `on_news` is called on all ranks, outside any call of a
-    trainer, when the score has moved or the run `must_repeat`. Only rank 0 reads rows and weights, and tells the others.
+    trainer, when the score has moved or the run `must_repeat`. Only rank 0 reads rows, and tells the others.
     """
 
     def __init__(
