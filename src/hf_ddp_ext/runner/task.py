@@ -8,6 +8,7 @@ from hf_ddp_ext.runner.script.flags import Value
 from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.undo.recorder import Writer
 from hf_ddp_ext.search.messages import Order
+from hf_ddp_ext.search.worker.hub_lookups import Answers
 from hf_ddp_ext.trials.scoring.messages import Score, ScoreRequest, TrainerFacts
 
 
@@ -62,6 +63,8 @@ class Task:
     """Even one rank gets a launcher's variables."""
     variables: dict[str, str] = field(default_factory=dict)
     """Environment variables that the sweep file sets."""
+    hub_answers: Answers = field(default_factory=dict)
+    """What the Hub has told the probe."""
 
 
 @dataclass
@@ -92,6 +95,7 @@ class Findings:
     """The flags that take no value."""
     resumes_from: str | None = None
     """The checkpoint of an earlier run from which the script would go on."""
+    hub_answers: Answers = field(default_factory=dict)
 
     def own_value(self, name: str) -> Value:
         """Return the script's own value, on the first route that has this name."""

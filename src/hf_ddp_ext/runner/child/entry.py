@@ -22,8 +22,10 @@ from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.runner import compat
 from hf_ddp_ext.runner.agent import preload
-from hf_ddp_ext.runner.child import runs
-from hf_ddp_ext.runner.task import Result, Surroundings, Task, TrialRun
+from hf_ddp_ext.runner.child.probe import Probe
+from hf_ddp_ext.runner.child.run import Run
+from hf_ddp_ext.runner.child.scored_runs import Final, Trial
+from hf_ddp_ext.runner.task import ProbeRun, Result, Surroundings, Task, TrialRun
 from hf_ddp_ext.search.worker.runner import ends_search
 
 
@@ -70,7 +72,7 @@ def main(task: Task, surroundings: Surroundings, connection: Connection, lifelin
         return
     ending = _Ending(task, rank, connection)
     try:
-        ending.run = run = runs.for_task(task, surroundings, _ThroughAgent(connection), ending)
+        ending.run = run = _run_for(task, surroundings, _ThroughAgent(connection), ending)
         result = run.execute()
     except Preempted:
         result = Result("preempted")
@@ -83,6 +85,14 @@ def main(task: Task, surroundings: Surroundings, connection: Connection, lifelin
     ending.finish(result)
 
 
+def _run_for(task: Task, surroundings: Surroundings, caller: _ThroughAgent, ending: "_Ending") -> Run:
+    if isinstance(task.kind, ProbeRun):
+        return Probe(task, task.kind, surroundings, ending)
+    if isinstance(task.kind, TrialRun):
+        return Trial(task, task.kind, surroundings, caller, ending)
+    return Final(task, task.kind, surroundings, ending)
+
+
 class _Ending:
     """Ends the process without unwinding the script, whose `finally` blocks might save a model or catch a refusal."""
 
@@ -90,7 +100,7 @@ class _Ending:
         self._task = task
         self._rank = rank
         self._connection = connection
-        self.run: runs.Run | None = None
+        self.run: Run | None = None
 
     def finish(self, result: Result) -> NoReturn:
         if result.end != "restart":

@@ -78,6 +78,7 @@ class ScriptSetup:
         if isinstance(kind, TrialRun) and kind.is_side_by_side and self.findings.has_output_flag:
             task.output_dir = os.path.join(folder, "trainer-0")
         task.stands_in_for = 1 if self.scales_itself else self.launch.ranks // size
+        task.hub_answers = self.findings.hub_answers
         task.needs_launcher = self.needs_launcher
         task.variables = {name: value for name, value in command.launch.variables.items() if "VISIBLE_DEV" not in name}
         return task

@@ -1,0 +1,131 @@
+"""What the probe, a trial and the final run share. None of them imports transformers before the script does."""
+
+import argparse
+import os
+import re
+import time
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+from hf_ddp_ext.errors import SetupError
+from hf_ddp_ext.log import nearest
+from hf_ddp_ext.patching import Patcher, apply_for_good
+from hf_ddp_ext.runner.child import hub, refusals
+from hf_ddp_ext.runner.child.files import RunFiles
+from hf_ddp_ext.runner.child.scope import Scope
+from hf_ddp_ext.runner.script import hooks, routes
+from hf_ddp_ext.runner.script.routes import Routes
+from hf_ddp_ext.runner.task import FileUse, FinalRun, ProbeRun, Result, Surroundings, Task
+from hf_ddp_ext.search.worker import hub_lookups
+
+if TYPE_CHECKING:
+    from transformers import Trainer, TrainingArguments
+
+
+Train = partial[Any]
+"""A call of `train()`, whose first argument is the trainer."""
+
+_OWN_FLAGS = ("--nproc-per-node", "--count", "--ranks-per-trial", "--scheduler", "--storage", "--study-name", "--set")
+
+
+class Ending(Protocol):
+    """The two ways to end a run where the script stands."""
+
+    def finish(self, result: Result) -> NoReturn: ...
+    def refuse(self, error: Exception) -> NoReturn: ...
+
+
+class Run:
+    """Runs the script with its values, and hears of its files and its trainings."""
+
+    def __init__(self, task: Task, surroundings: Surroundings, ending: Ending) -> None:
+        self._task = task
+        self._ending = ending
+        self._pid = os.getpid()
+        self._began = time.time()
+        withheld = task.kind.withheld if isinstance(task.kind, ProbeRun) else ()
+        self._routes = Routes(task.script, task.values, withheld, task.output_dir, isinstance(task.kind, ProbeRun))
+        self._files = RunFiles(task.script, surroundings.writer, Scope(task), ending.refuse)
+        self._patcher = Patcher()
+        """It never closes, since the process ends with the run."""
+        hooks.before_arguments.append(self._meet_arguments)
+        hooks.before_training.append(self._surround_train)
+        apply_for_good(argparse.ArgumentParser, "error", _refuse_flags)
+        if not isinstance(task.kind, FinalRun):
+            self._keep_from_the_world(surroundings)
+
+    @property
+    def progress(self) -> tuple[int, int] | None:
+        return None
+
+    def _keep_from_the_world(self, surroundings: Surroundings) -> None:
+        name = self._task.script.name
+        refuse = self._ending.refuse
+        hub.block_pushes()
+        self._patcher.enter_context(hub_lookups.asking_once(self._task.hub_answers))
+        os.environ.setdefault("WANDB_DIR", self._task.folder)  # its own process writes there, where we cannot hear it
+        refusals.refuse_own_search(name, refuse)
+        refusals.refuse_launchers(name, refuse)
+        refusals.refuse_other_devices(name, surroundings.devices, refuse)
+        hooks.after_trainer.append(lambda trainer: refusals.refuse_search_of(type(trainer), name, refuse))
+
+    def _meet_arguments(self, args: "TrainingArguments") -> None:
+        self._files.scope.add_output_dir(str(args.output_dir or "trainer_output"))
+
+    def execute(self) -> Result:
+        """Raise what the script raised, unless that was a normal exit."""
+        raise NotImplementedError
+
+    def _run_script(self) -> None:
+        try:
+            self._routes.run(self._task.arguments, self._task.given)
+        except SystemExit as stop:
+            if stop.code:
+                raise
+
+    def after_exit_handlers(self, result: Result) -> None:
+        """Complete the result with what is known only at the very end."""
+        result.files = FileUse(self._files.inputs(), self._files.rewritten())
+
+    def _surround_train(self, trainer: "Trainer", train: Train) -> Any:
+        if os.getpid() != self._pid:
+            self._ending.refuse(refusals.launcher_refusal(self._task.script.name, "processes of its own"))
+        try:
+            self._routes.refuse_lost_names()
+        except SetupError as error:
+            self._ending.refuse(error)
+        self._files.scope.add_output_dir(str(trainer.args.output_dir))
+        return self._train(trainer, train)
+
+    def _train(self, trainer: "Trainer", train: Train) -> Any:
+        raise NotImplementedError
+
+    def _earlier_checkpoint(self, trainer: "Trainer", train: Train) -> str | None:
+        """Return the checkpoint from which this call goes on, unless this run has written it."""
+        from transformers.trainer_utils import get_last_checkpoint
+
+        asked = resume_argument(train)
+        if asked is True and os.path.isdir(trainer.args.output_dir):
+            asked = get_last_checkpoint(trainer.args.output_dir)
+        if not isinstance(asked, str | Path) or not os.path.isdir(asked):
+            return None
+        return None if self._files.is_own(os.path.join(asked, "trainer_state.json")) else str(asked)
+
+    def advice(self, error: BaseException) -> str:
+        """Return what to say if the script has refused a flag among its fixed arguments."""
+        known = [f"--{name}" for name in self._routes.own[routes.FLAG]]
+        for flag in (word.partition("=")[0] for word in self._routes.left_over if word.startswith("--")):
+            if flag not in known and re.search(rf"{re.escape(flag)}(?![\w-])", str(error)):
+                is_ours = flag.replace("_", "-") in _OWN_FLAGS
+                hint = " The flags of hf-ddp go before the file." if is_ours else nearest(flag, known)
+                return f"{self._task.script.name} has no flag {flag}.{hint}"
+        return ""
+
+
+def resume_argument(train: Train) -> object:
+    return train.args[1] if len(train.args) > 1 else train.keywords.get("resume_from_checkpoint")
+
+
+def _refuse_flags(original: object, parser: argparse.ArgumentParser, message: str) -> NoReturn:
+    raise ValueError(f"The script refused its flags: {message}")
