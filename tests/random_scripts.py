@@ -25,11 +25,13 @@ from safetensors.torch import load_file, save_file
 RATE = 0.01
 OUTSIDE = os.path.join(os.path.dirname(os.getcwd()), "outside")
 def at(name):
-    return {"here": name, "absolute": os.path.abspath(name), "outside": os.path.join(OUTSIDE, name)}[PLACES.get(name, "here")]
+    paths = {"here": name, "absolute": os.path.abspath(name), "outside": os.path.join(OUTSIDE, name)}
+    return paths[PLACES.get(name, "here")]
 def build(first=0, **more):
     args = TrainingArguments(**SETTINGS | {"output_dir": at("out"), "learning_rate": RATE} | SAVING | more)
     rows = toys.points(24)
-    trainer = Trainer(toys.Regressor(), args, train_dataset=rows[:first] + rows[first + 8 :], eval_dataset=rows[first:][:8])
+    data = {"train_dataset": rows[:first] + rows[first + 8 :], "eval_dataset": rows[first : first + 8]}
+    trainer = Trainer(toys.Regressor(), args, **data)
     trainer.add_callback(toys.On(step_end=lambda *_: open("cache/steps", "a").write(".")))
     return trainer
 """
@@ -57,15 +59,18 @@ TRAININGS = [
     "trainer = build()\ntrainer.train()",
     "trainer = build()\ntrainer.train()",
     "for first in (0, 8):\n    trainer = build(first)\n    trainer.train()\n    trainer.evaluate()",
-    "build(max_steps=3, save_strategy='steps', save_total_limit=None).train()\ntrainer = build()\ntrainer.train(at('out') + '/checkpoint-3')",
+    "build(max_steps=3, save_strategy='steps', save_total_limit=None).train()\n"
+    "trainer = build()\ntrainer.train(at('out') + '/checkpoint-3')",
 ]
 AFTER = [
     "trainer.evaluate()",
     "trainer.save_model(at('final'))",
     "trainer.save_model()",
-    "trainer.save_model(); trainer.model.load_state_dict(load_file(at('out') + '/model.safetensors')); trainer.evaluate()",
+    "trainer.save_model()\ntrainer.model.load_state_dict(load_file(at('out') + '/model.safetensors'))\n"
+    "trainer.evaluate()",
     "torch.save(trainer.model.state_dict(), at('model.pt')); trainer.model.load_state_dict(torch.load(at('model.pt')))",
-    "os.makedirs(at('final'), exist_ok=True); save_file(trainer.model.state_dict(), at('final') + '/model.safetensors')",
+    "os.makedirs(at('final'), exist_ok=True)\n"
+    "save_file(trainer.model.state_dict(), at('final') + '/model.safetensors')",
     "toys.padding_collator().tokenizer.save_pretrained(at('final'))",
     "trainer.save_metrics('eval', {'loss': trainer.evaluate()['eval_loss']})",
 ]
