@@ -15,6 +15,8 @@ from sweeps import BUILD, command
 
 HERE = Path(__file__).with_name("tutorials")
 TUTORIALS = sorted([*HERE.glob("*.py"), *HERE.glob("*.ipynb")], key=lambda path: ("plain" not in path.name, path))
+# These draw a head or an adapter before any seed is set, so their own command draws another than the trials.
+UNSEEDED = ("adapter_from_toml", "dataclass_from_yaml", "lora_in_main")
 BUILD = BUILD.replace("9, 500", "40, 500")
 COUNTED = """
 SETTINGS |= {"max_steps": 32, "learning_rate": %r}
@@ -64,9 +66,6 @@ def test_a_tutorial_is_tuned_unedited_and_its_files_are_those_of_the_advice(rank
     if found["final_score"] is not None and "other validation rows" not in output and script.stem not in UNSEEDED:
         assert found["final_score"] == toys.close_to(side["scores"][0], 1e-4)
     assert all(weights.isfinite().all() for weights in load_file(next(folder.glob("final/*.safetensors"))).values())
-
-
-UNSEEDED = ()
 
 
 @pytest.mark.sampled

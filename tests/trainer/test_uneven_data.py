@@ -92,6 +92,16 @@ def test_a_loss_that_ignores_its_count_does_not_scale_and_says_so_once(ranks):
     assert together == (close_to(alone[0]), close_to(alone[1]))
 
 
+def test_a_language_models_fused_loss_in_float32_is_not_said_to_ignore_its_count(ranks):
+    def body(rank):
+        model = toys.language_model()
+        model.register_forward_hook(lambda module, inputs, output: output.__setitem__("loss", output.loss.float()))
+        trainer(model, train=sentences(12, 0, "tokens"), per_device_train_batch_size=2, **SGD).train()
+
+    ranks.run(body)
+    assert "does not use it" not in ranks.output
+
+
 @pytest.mark.parametrize("kind", ["indexed", "by node", "dispatched", "strided", "workers"])
 def test_every_example_is_used_once_in_each_epoch(ranks, kind):
     def body(rank):

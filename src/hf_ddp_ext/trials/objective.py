@@ -102,9 +102,9 @@ class Objective:
         patcher.apply(trainer, "callback_handler.call_event", self.on_event)
         return self._watch
 
-    def set_up(self, original: Callable[[object], None], trial: object) -> None:
+    def set_up(self, original: Callable[..., None], *args: object, **kw: object) -> None:
         self._values.when_built(self._check_and_name)
-        self._strategy.set_up_trial(lambda: original(trial), self._patcher)
+        self._strategy.set_up_trial(lambda: original(*args, **kw), self._patcher)
 
     def _check_and_name(self) -> None:
         """Check, record and name the trial. All of its values are known only when `model_init` has run."""

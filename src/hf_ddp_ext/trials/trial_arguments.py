@@ -91,8 +91,10 @@ class TrialValues:
         patcher.enter_context(applied(self._trainer, drawn))
         patcher.apply(self._trainer, "call_model_init", self.build_model)
 
-    def build_model(self, original: Callable[[object], nn.Module], trial: object = None) -> nn.Module:
-        model = original(self._trial)
+    def build_model(
+        self, original: Callable[..., nn.Module], trial: object = None, *rest: object, **kw: object
+    ) -> nn.Module:
+        model = original(self._trial, *rest, **kw)
         self.built = fingerprint.of_built_model(model)
         while self._waiting:
             self._waiting.pop()()

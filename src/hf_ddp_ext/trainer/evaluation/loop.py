@@ -164,9 +164,16 @@ class Evaluation:
 
     # One batch.
 
-    def count(self, original: Callable[..., torch.Tensor | None], samples: object, device: torch.device) -> object:
+    def count(
+        self,
+        original: Callable[..., torch.Tensor | None],
+        samples: object,
+        device: torch.device,
+        *rest: object,
+        **kw: object,
+    ) -> object:
         """Some versions of Trainer count a causal model's first label too, which would make its mean too small."""
-        count = original(samples, device)
+        count = original(samples, device, *rest, **kw)
         if count is None or models.label_kind(self._trainer) == "unaligned":
             return count
         return torch.full((), max(self._piece.labels, 1), device=device)

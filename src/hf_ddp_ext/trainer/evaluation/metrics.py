@@ -79,13 +79,20 @@ class SharedMetrics:
         return result
 
     def on_log(
-        self, original: Callable[..., object], args: object, state: Any, control: object, logs: Metrics
+        self,
+        original: Callable[..., object],
+        args: object,
+        state: Any,
+        control: object,
+        logs: Metrics,
+        *rest: object,
+        **kw: object,
     ) -> object:
         """By now a subclass's `log` has added its own metrics, and Trainer's has put them in the history."""
         if corrected := self._corrections(logs):
             logs.update(corrected)
             state.log_history[-1].update(corrected)
-        return original(args, state, control, logs)
+        return original(args, state, control, logs, *rest, **kw)
 
     def _corrections(self, logs: Metrics) -> Metrics:
         added = {key: logs[key] for key in logs.keys() - self._given}

@@ -19,7 +19,7 @@ from hf_ddp_ext.trainer.evaluation.metrics import Metrics
 from hf_ddp_ext.trials import scores
 from hf_ddp_ext.trials.scoring import evaluating, holdout, rows, seeds, trainings
 from hf_ddp_ext.trials.scoring.evaluating import Evaluated
-from hf_ddp_ext.trials.scoring.messages import Measures, Score, ScoreRequest
+from hf_ddp_ext.trials.scoring.messages import Measures, Score, ScoreRequest, Validation
 from hf_ddp_ext.trials.scoring.reporter import Reporter, trial_log, why_missing
 from hf_ddp_ext.trials.scoring.trainings import Rows, Training
 
@@ -56,6 +56,7 @@ class Scorer:
         self._why_unscored = "It has no evaluation data"
         self._is_evaluating = False
         self._has_announced = False
+        self._to_compare: Validation | None = None
 
     def equip(self, trainer: Trainer) -> None:
         if type(trainer) not in self._followed:
@@ -123,7 +124,7 @@ class Scorer:
         self._measures.held_out = holdout.hold_out(trainer, patcher)
         training.rows = Rows(trainer.train_dataset)
         training.validation = Rows(trainer.eval_dataset)
-        self._announce(trainer, training.validation)
+        self._announce(trainer, training.validation, may_change=not self.shape.ends)
 
     def _adopt(self, trainer: Trainer, training: Training, validation: Rows) -> None:
         """Collective: make these rows the training's validation rows, unless its model has seen them."""
@@ -142,8 +143,11 @@ class Scorer:
         sharing = [each for each in self._trainings if each.validation and each.validation.are(validation)]
         return training.has_seen(validation) or any(map(training.is_refit_of, sharing))
 
-    def _announce(self, trainer: Trainer, validation: Rows) -> None:
-        """Collective: let the coordinator compare a trial's first validation set with that of the other trials."""
+    def _announce(self, trainer: Trainer, validation: Rows, may_change: bool = False) -> None:
+        """Collective: let the coordinator compare a trial's first validation set with that of the other trials.
+
+        Rows that `may_change` for data of the script's own are compared only when the run has ended with them.
+        """
         active = self._active
         if active is None or self._has_announced:
             return
@@ -154,6 +158,9 @@ class Scorer:
             has_fresh_seed = bool(self._request.fresh_seed) and not self.shape.split_follows_seed
             digests = replace(validation.digests, trial=active.trial.number, has_fresh_seed=has_fresh_seed)
             digests.tokenizer = rows.tokenizer_of(trainer, validation.hashes) if is_loss else ""
+            if may_change and not has_fresh_seed:
+                self._to_compare = digests
+                return True
             return bool(active.trial.client.call(digests))
 
         if not self._agreed(trainer, ask):
@@ -260,6 +267,8 @@ class Scorer:
 
     def conclude(self, outside: Mapping[str, float]) -> Score:
         """On rank 0. `outside` is what the script has sent to W&B or a file, which counts only under its very name."""
+        if self._active and self._to_compare:
+            self._active.trial.client.call(self._to_compare)
         metric = self._metric
         scored = [each for each in self._trainings if each.validation and evaluating.name_in(each.metrics, metric)]
         chosen = trainings.making_the_score(scored) if scored else self._trainings[-1:]
