@@ -89,6 +89,7 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("files.RunFiles.write_natively", "safetensors.serialize_file", "The same."),
         Patch("files.RunFiles.write_natively", "owner.save", "The same, for a tokenizer or a scripted module."),
         Patch("files.RunFiles.write_vocabulary", "Model.save", "The same, for a tokenizer's vocabulary."),
+        Patch("files.RunFiles.write_shards", "arrow_dataset.iflatmap_unordered", "A spawned worker is not heard."),
         Patch("files.RunFiles.read_natively", "safetensors.safe_open", "It reads without one."),
         # The probe and the trials.
         Patch("refusals._search", "Study.ask", "A script with a search of its own has no one score."),

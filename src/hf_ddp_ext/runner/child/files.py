@@ -7,7 +7,7 @@ study goes on, and must not be another run's result.
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
@@ -56,6 +56,7 @@ class RunFiles:
         when_imported("safetensors.torch", self._patch_safetensors)
         when_imported("safetensors.numpy", self._patch_safetensors)
         when_imported("tokenizers", self._patch_tokenizers)
+        when_imported("datasets.arrow_dataset", lambda m: apply_for_good(m, "iflatmap_unordered", self.write_shards))
 
     # The stages of a run.
 
@@ -227,6 +228,20 @@ class RunFiles:
         for name in _TOKENIZER_FILES:
             self._hear("open", (os.path.join(folder, f"{prefix}-{name}" if prefix else name), "a", os.O_WRONLY))
         return original(model, folder, *args, **kwargs)
+
+    def write_shards(
+        self,
+        original: Callable[..., object],
+        *args: object,
+        kwargs_iterable: Iterable[dict[str, object]],
+        **kwargs: object,
+    ) -> object:
+        """With `num_proc`, `save_to_disk` hands each shard's path to a spawned worker, which has no audit hook."""
+        shards = list(kwargs_iterable)
+        for name in (str(shard["fpath"]) for shard in shards if "fpath" in shard):
+            if "://" not in name:
+                self._hear("open", (os.path.expanduser(name), "w", os.O_WRONLY | os.O_TRUNC))
+        return original(*args, kwargs_iterable=shards, **kwargs)
 
     def read_natively(self, original: Callable[..., object], name: object, *args: object, **kwargs: object) -> object:
         self._hear("open", (name, "r", os.O_RDONLY))
