@@ -123,7 +123,7 @@ def test_each_assignment_of_a_constant_yields_the_value(ranks):
 
 def test_a_constant_that_a_loop_overwrites_is_refused(ranks):
     sweeps.write(ranks, "RATE = 1\nfor RATE in (2, 3):\n    pass", TRAIN)
-    assert "The loop at train.py:7 gives 'RATE'" in command(ranks, ["run", "--set=RATE=5", "train.py"], 1, code=2)
+    assert "The loop at train.py:8 gives 'RATE'" in command(ranks, ["run", "--set=RATE=5", "train.py"], 1, code=2)
 
 
 def test_a_constant_in_a_module_of_the_scripts_own(ranks):

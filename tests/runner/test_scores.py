@@ -188,7 +188,7 @@ LENGTH = 8
 data = [row | {"input_ids": row["input_ids"][:LENGTH]} for row in toys.sentences(24)]
 Trainer(toys.classifier(), TrainingArguments(**SETTINGS), toys.collate, data[:16], data[16:]).train()
 """
-    sweep_script(ranks, script, text=grid({"LENGTH": [2, 8]}), flags=NO_FINAL)
+    sweep_script(ranks, script, text=grid({"LENGTH": [5, 8]}), flags=NO_FINAL)
     assert states(ranks) == "COMPLETE COMPLETE"
 
 

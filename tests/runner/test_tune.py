@@ -142,14 +142,14 @@ def test_a_rate_that_cannot_be_found_can_be_named(ranks):
 
 @pytest.mark.slow
 def test_a_larger_budget_goes_to_the_length_where_the_user_wrote_it(ranks):
-    script = "EPOCHS = 1\nSETTINGS |= {'max_steps': -1, 'num_train_epochs': EPOCHS, 'per_device_train_batch_size': 2}"
+    script = "EPOCHS = 1\nSETTINGS |= {'max_steps': -1, 'num_train_epochs': EPOCHS, 'per_device_train_batch_size': 8}"
     sweeps.write(ranks, (COUNTED % (0.1, script + BUILD)))
     output, study = tune(ranks, "--budget=40", "--no-final-run")
     assert {"EPOCHS", "weight_decay"} < {name for each in study.trials for name in each.params}
     assert result(ranks)["values"]["EPOCHS"] > 1
     assert "weight_decay" not in result(ranks)["values"]
     assert "The search stopped because" in output
-    assert 2 * cost(ranks) <= 40
+    assert 8 * cost(ranks) <= 40
 
 
 @pytest.mark.slow

@@ -94,6 +94,11 @@ def test_one_fresh_seed_settles_only_a_plain_case(candidate, reference, outcome)
     assert getattr(judge(runs(*candidate), runs(*reference), Question("loss")), "outcome", None) == outcome
 
 
+def test_a_side_that_scatters_widely_but_is_always_far_behind_is_beaten():
+    ours, theirs = ([Outcome(score=score) for score in side] for side in ([0.23, 0.19, 0.18], [0.65, 1.01, 0.6]))
+    assert judge(ours, theirs, Question("loss", others=5), is_last=True).outcome == "better"
+
+
 def test_one_row_of_32_is_no_proof_and_more_rows_are_asked_for():
     wrong = np.repeat([1.0, 0.0], [4, 28])
     fewer = np.repeat([1.0, 0.0], [3, 29])

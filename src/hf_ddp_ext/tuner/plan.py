@@ -236,7 +236,8 @@ class TunerPlan(optuna.pruners.BasePruner):
             )
             contest.settled = Verdict("no_difference", sentence)
         elif choice is baseline and question.others:
-            contest.settled = Verdict("no_difference", "No other value did better, so keep your values.")
+            clearly = " by more than the noise" if any(each.score < baseline.score for each in outcomes) else ""
+            contest.settled = Verdict("no_difference", f"No other value did better{clearly}, so keep your values.")
         elif choice is baseline:
             contest.settled = Verdict("no_difference", "No other value could be tried, so nothing is known of them.")
         return contest

@@ -18,7 +18,10 @@ from hf_ddp_ext.tuner.outcomes import Outcome, aligned, noise_between
 _EARLY_LOOKS, _LAST_LOOK = 0.05, 0.04
 """The chance of a false "better" that all earlier looks share, and that of the last."""
 _FAR = 20
-"""A gain is far beyond the noise if it is this many times the spread of the winner's runs, and 10% of their score."""
+"""A gain is far beyond the noise if it is this many times the spread of the winner's two runs, and 10% of their score.
+
+More runs lie that close by chance much less often, so with k runs the factor is the root of degree k - 1.
+"""
 
 
 @dataclass
@@ -101,7 +104,8 @@ def _is_far_ahead(one: Sequence[Outcome], other: Sequence[Outcome]) -> bool:
     worst = max(one, key=lambda run: run.score)
     best = min(other, key=lambda run: run.score)
     spread = worst.score - min(run.score for run in one)
-    return best.score - worst.score > max(_FAR * spread, 0.1 * abs(worst.score), 4 * noise_between(best, worst))
+    factor: float = _FAR ** (1 / (len(one) - 1))
+    return best.score - worst.score > max(factor * spread, 0.1 * abs(worst.score), 3 * noise_between(best, worst))
 
 
 class _Noise:

@@ -7,7 +7,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -100,18 +100,18 @@ class UndoList:
         """Hold the list's lock. If the list is empty afterwards, its folder goes."""
         path = self.folder / "lock"
         while True:
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            try:
-                witness = path.open("a")
-            except FileNotFoundError:
-                continue
-            with witness, FileLock(path):
-                if not (path.exists() and os.path.samestat(os.fstat(witness.fileno()), path.stat())):
-                    continue  # the folder was removed while we waited
+            with suppress(FileExistsError):  # `exist_ok` would raise if the folder were removed at that moment
+                self.folder.mkdir(mode=0o700)
+            with ExitStack() as held:
                 try:
-                    yield
-                finally:
-                    self._remove_if_empty()
+                    witness = held.enter_context(path.open("a"))
+                    held.enter_context(FileLock(path))
+                    if not os.path.samestat(os.fstat(witness.fileno()), path.stat()):
+                        continue
+                except FileNotFoundError:
+                    continue  # the last holder has removed the folder while we waited
+                held.callback(self._remove_if_empty)
+                yield
             if os.name == "nt":  # there an open file cannot be removed, which also protects another holder
                 self._remove_if_empty()
             return
