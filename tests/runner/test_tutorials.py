@@ -1,45 +1,44 @@
-"""Notebooks and config-driven scripts, written as tutorials are, take a rate where their authors put it."""
+"""Scripts and notebooks that are written as tutorials are, each in another way, are tuned unedited."""
 
+import json
+import random
 import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
+import sweeps
 import toys
-from hf_ddp_ext.runner.script import hooks
-from sweeps import agent
 
-TUTORIALS = Path(__file__).with_name("tutorials")
-RATES = {
-    "colab_classifier.ipynb": "learning_rate",
-    "adapter_with_captured_installs.ipynb": "learning_rate",
-    "competition_with_a_class.ipynb": "CFG.lr",
-    "lesson_with_a_second_try.ipynb": "LR",
-    "script_pasted_into_cells.ipynb": "lr",
-    "nested_yaml.py": "optimizer.lr",
-    "parser_with_json.py": "learning_rate",
-    "adapter_from_toml.py": "trainer.learning_rate",
-    "merged_omegaconf.py": "peak_lr",
-    "dataclass_from_yaml.py": "lr",
-}
+HERE = Path(__file__).with_name("tutorials")
+TUTORIALS = sorted([*HERE.glob("*.py"), *HERE.glob("*.ipynb")], key=lambda path: ("plain" not in path.name, path))
+# These draw a head or an adapter before any seed is set, so their own command draws another than the trials.
+UNSEEDED = ("adapter_from_toml", "dataclass_from_yaml", "lora_in_main")
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize(("name", "rate"), RATES.items())
-def test_a_tutorial_trains_with_the_rate_that_is_set(ranks, name, rate):
-    for kind, build in (("bert", toys.classifier), ("llama", toys.language_model), ("t5", toys.translator)):
-        toys.save_tiny(build(), ranks.folder / f"tiny-{kind}")
-    (ranks.folder / "requests.csv").write_text("text,label\n" + "the lights on,0\nmy lights off,1\n" * 32)
-    for file in TUTORIALS.glob(f"{Path(name).stem}.*"):
-        shutil.copy(file, ranks.folder)
-    arguments = (TUTORIALS / name).read_text().splitlines()[0].partition("# args:")[2].split()
-
-    def run(rank):
-        trainers = []
-        hooks.after_trainer.append(trainers.append)
-        code = agent(["run", f"--set={rate}=0.0123", name, *arguments])
-        return code, [trainer.optimizer.param_groups[0]["initial_lr"] for trainer in trainers]
-
-    outcome = ranks.launch(run, 1, env={"HF_HUB_OFFLINE": "1"}, deadline=180)
-    assert outcome.results == [(0, [0.0123])], outcome.output
-    assert list(ranks.folder.glob("final/*.safetensors"))
+@pytest.mark.parametrize("script", TUTORIALS, ids=lambda path: path.stem)
+def test_a_tutorial_is_tuned_unedited_and_its_files_are_those_of_the_advice(ranks, script):
+    folder, draw = ranks.folder, random.Random(0)
+    for name, build in (("bert", toys.classifier), ("llama", toys.language_model), ("t5", toys.translator)):
+        toys.save_tiny(build(), folder / f"tiny-{name}")
+    words = [draw.sample(["the", "door", "up", "at", "my", "play", "to", "in", "it"], 4) for _ in range(64)]
+    rows = [f"{' '.join(each)} lights {['on', 'off'][n % 2]},{n % 2}\n" for n, each in enumerate(words)]
+    (folder / "requests.csv").write_text("text,label\n" + "".join(rows))
+    training = {"output_dir": "mlm", "learning_rate": 0.001, "max_steps": 8, "report_to": "none"}
+    (folder / "settings.yaml").write_text(json.dumps({"model": "tiny-bert", "training": training}))
+    for file in HERE.glob(f"{script.stem}.*"):
+        shutil.copy(file, folder)
+    arguments = script.read_text().splitlines()[0].partition("# args:")[2].split()
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
+    output = sweeps.command(ranks, ["tune", "--budget=6", script.name, *arguments], 1, env=env, deadline=300)
+    study = sweeps.study(ranks, f"hf-ddp-studies/{script.stem}/study.log", "tune")
+    assert len({str(trial.user_attrs["metrics"]["eval_loss"]) for trial in study.trials}) >= 2, output
+    found = sweeps.result_of(ranks, script.stem)
+    side = found["sides"]["best" if found["verdict"]["outcome"] == "better" else "baseline"]
+    assert found["command"] == side["command"]
+    assert found["model"] == "final"
+    if found["final_score"] is not None and "other validation rows" not in output and script.stem not in UNSEEDED:
+        assert found["final_score"] == toys.close_to(side["scores"][0], 1e-4)
+    assert all(weights.isfinite().all() for weights in load_file(next(folder.glob("final/*.safetensors"))).values())
