@@ -15,9 +15,10 @@ from hf_ddp_ext.errors import SearchRefused, StudyRefused
 
 
 def build(rate=2e-3, model=None, callbacks=(), **changes):
-    args = toys.arguments(TrainingArguments, learning_rate=rate, **toys.SGD | {"max_steps": 24} | changes)
+    settings = toys.SGD | {"max_steps": 24, "per_device_eval_batch_size": 80} | changes
+    args = toys.arguments(TrainingArguments, learning_rate=rate, **settings)
     model = toys.Regressor(seed=None) if model is None else model
-    return Trainer(model, args, None, toys.points(32), toys.points(40, 500), callbacks=list(callbacks))
+    return Trainer(model, args, None, toys.points(32), toys.points(160, 500), callbacks=list(callbacks))
 
 
 @pytest.mark.sampled

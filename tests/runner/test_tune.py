@@ -9,7 +9,7 @@ import sweeps
 import toys
 from sweeps import BUILD, command
 
-BUILD = BUILD.replace("9, 500", "40, 500")
+BUILD = "\nSETTINGS |= {'per_device_eval_batch_size': 80}" + BUILD.replace("9, 500", "160, 500")
 COUNTED = """
 SETTINGS |= {"max_steps": 32, "learning_rate": %r}
 %s
@@ -198,7 +198,7 @@ Trainer(toys.language_model(), TrainingArguments(**SETTINGS), toys.collate, *dat
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        (BUILD.replace("40, 500", "40, 500 + IS_OTHER * 50") + "trainer.train()", "other validation rows"),
+        (BUILD.replace("160, 500", "160, 500 + IS_OTHER * 50") + "trainer.train()", "other validation rows"),
         (LANGUAGE, "another tokenizer"),
     ],
     ids=["rows", "tokenizer"],

@@ -106,8 +106,8 @@ class Tuner:
         if not rates:
             return None
         best = ladder.best_of(sorted(rates, key=lambda each: each.values != self.own))
-        start = untrained.score if untrained else min(rates, key=self.rate_of).score
         for change in [each for each in outcomes if each.state == "complete" and each.values.keys() != self.own.keys()]:
+            start = (untrained or min(rates, key=self.rate_of)).score
             noise = 2 * noise_between(best, change) or ladder.CLEAR_SHARE * abs(start - best.score)
             if best.score - change.score > max(noise, ladder.CLEAR_SHARE / 5 * (start - best.score)):
                 best = change

@@ -67,7 +67,7 @@ def judge(
     reference = [run if run.score < math.inf else worst for run in reference]
     noise = _Noise(candidate, reference)
     gain = float(np.mean([run.score for run in reference]) - np.mean([run.score for run in candidate]))
-    margin = noise.margin(_level(seeds, question.most_seeds) / max(1, question.others))
+    margin = noise.margin(_level(is_last, question.most_seeds) / max(1, question.others))
     verdict = Verdict("no_difference", "", gain, seeds=seeds)
     if margin:
         verdict = replace(verdict, low=gain - margin, high=gain + margin)
@@ -82,10 +82,10 @@ def judge(
     return replace(verdict, sentence=_in_words(verdict, question, noise))
 
 
-def _level(seeds: int, most_seeds: int) -> float:
+def _level(is_last: bool, most_seeds: int) -> float:
     if most_seeds == 1:
         return _EARLY_LOOKS
-    return _LAST_LOOK if seeds >= most_seeds else _EARLY_LOOKS / (most_seeds - 1)
+    return _LAST_LOOK if is_last else _EARLY_LOOKS / (most_seeds - 1)
 
 
 def _by_divergence(candidate: Sequence[Outcome], reference: Sequence[Outcome], question: Question) -> Verdict | None:
