@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import sweeps
-from commands import result_in
 from hf_ddp_ext.search.study import recovery
 from stored import make
 from toys import close_to
@@ -68,7 +67,7 @@ def test_a_sweep_goes_on_from_its_paused_states(ranks, version):
     assert ranks.agreed(body) == 0, ranks.output
     best = sweeps.study(ranks, "swept/study.log").best_trial
     assert best.number == 0
-    assert result_in(sweeps.folder(ranks, 0) / "files/swept")["steps"][0] > 1
+    assert [path.name for path in ranks.folder.glob("cache/began-*")] == ["began-with-0.1"]
 
 
 def test_a_tune_of_format_3_goes_on_and_repeats_the_runs_that_have_no_rows(ranks):

@@ -44,6 +44,8 @@ class Steps(TrainerCallback):
 
     def on_step_end(self, args, state, control, **kwargs):
         self.seen.append(state.global_step)
+        if state.global_step == 1 and os.path.isdir("cache"):
+            Path(f"cache/began-with-{args.learning_rate}").touch()
         if state.global_step == 5 and args.process_index == args.world_size - 1:
             if self.fault == "raise":
                 raise ArithmeticError("a planned fault")
