@@ -20,7 +20,8 @@ from hf_ddp_ext.trials import scores
 
 EVALUATOR = "eval_evaluator"
 """The name of a Sentence Transformers evaluator's primary metric, as that library names a lone number."""
-_FEWEST_BATCHES = 32
+_FEWEST_BATCHES = 8
+"""A loss is known for each batch. An evaluation with fewer batches is run again, with smaller ones."""
 _MOST_BLOCKS = 256
 _SUBSETS = 20
 
