@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from hf_ddp_ext.search.halving import promotion
-from hf_ddp_ext.search.halving.rung_steps import Training, place_rungs
+from hf_ddp_ext.search.halving.rung_steps import TrainingSchedule, place_rungs
 
 
 class Run(Protocol):
@@ -28,7 +28,9 @@ class Run(Protocol):
 
 
 def rungs_of(run: Run) -> list[int]:
-    training = Training(run.total, run.warmup, range(run.every, run.total, run.every), stops_early=run.keeps_best)
+    training = TrainingSchedule(
+        run.total, run.warmup, range(run.every, run.total, run.every), stops_early=run.keeps_best
+    )
     return [*place_rungs(training, always_snap=True), run.total]
 
 

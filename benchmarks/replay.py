@@ -20,7 +20,7 @@ import optuna
 from optuna import pruners
 
 from hf_ddp_ext.search.halving import promotion
-from hf_ddp_ext.search.halving.rung_steps import Training, place_rungs
+from hf_ddp_ext.search.halving.rung_steps import TrainingSchedule, place_rungs
 
 SEEDS, TRIALS = 200, 24
 Losses = dict[int, float]
@@ -78,7 +78,7 @@ def report(path: Path) -> None:
     task = json.loads(path.read_text(encoding="utf-8"))
     total, every = task["steps"], task["evaluate_every"]
     recorded = [{every * (n + 1): loss for n, loss in enumerate(each["losses"])} for each in task["curves"]]
-    rungs = [*place_rungs(Training(total, task["warmup"], range(every, total, every))), total]
+    rungs = [*place_rungs(TrainingSchedule(total, task["warmup"], range(every, total, every))), total]
     methods: dict[str, Callable[[list[Losses], int], Result]] = {
         "scheduler": lambda curves, seed: schedule(curves, rungs, 1),
         "median": lambda curves, seed: prune(curves, pruners.MedianPruner(), seed),

@@ -17,7 +17,7 @@ import torch._dynamo  # noqa: F401
 import transformers.trainer_seq2seq  # noqa: F401
 
 import hf_ddp_ext.runner.child.saving
-import hf_ddp_ext.runner.sweep.command
+import hf_ddp_ext.runner.sweep.script_command
 import hf_ddp_ext.tuning  # noqa: F401
 import toys  # noqa: F401
 

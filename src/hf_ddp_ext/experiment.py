@@ -20,7 +20,7 @@ from hf_ddp_ext.search.study import folders, results
 from hf_ddp_ext.search.study.describe import best_trials, shown_path
 from hf_ddp_ext.search.study.records import StudyRecord
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial, PrunedTogether
-from hf_ddp_ext.trials.scoring.messages import Score, ScoreRequest, ShapeOf, TrainerFacts
+from hf_ddp_ext.trials.scoring.score_messages import Score, ScoreRequest, ShapeOf, TrainerFacts
 from hf_ddp_ext.tuner.budget import Budget
 from hf_ddp_ext.tuner.plan import Assignment, Plan
 from hf_ddp_ext.tuner.referee import Referee

@@ -35,7 +35,7 @@ from hf_ddp_ext.search.study.digests import Named
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
 from hf_ddp_ext.trials.checks import fingerprint
 from hf_ddp_ext.trials.scoring import inspection, seeds
-from hf_ddp_ext.trials.scoring.messages import Score, ScoreRequest, TrainerFacts
+from hf_ddp_ext.trials.scoring.score_messages import Score, ScoreRequest, TrainerFacts
 from hf_ddp_ext.trials.scoring.scorer import Scorer
 from hf_ddp_ext.trials.trial_callback import TrialTrainers
 from hf_ddp_ext.tuner import picture

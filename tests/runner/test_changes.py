@@ -9,7 +9,7 @@ from optuna.trial import TrialState
 
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.runner.script.program import Script
-from hf_ddp_ext.runner.sweep import changes, edits
+from hf_ddp_ext.runner.sweep import continuing, edits
 from hf_ddp_ext.runner.sweep.record import SweepRecord
 from hf_ddp_ext.runner.sweep.setup import ScriptSetup
 from hf_ddp_ext.runner.sweep_file import sampling
@@ -36,7 +36,7 @@ def file_of(parameters, fixed="", **more):
 def check(study, file, allows_changes):
     file.metric.name = file.metric.name or "eval_loss"
     file.metric.goal = "minimize"
-    changes.check(study, [ScriptSetup(SCRIPT, file)], allows_changes)
+    continuing.check(study, [ScriptSetup(SCRIPT, file)], allows_changes)
 
 
 GRID = {"limit": [1, 2], "names": [["a", "b"], ["c"]]}

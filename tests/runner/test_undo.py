@@ -13,7 +13,7 @@ import random_scripts
 import sweeps
 from harness import Ranks, wait_for
 from hf_ddp_ext.errors import SearchRefused
-from hf_ddp_ext.runner.undo import restoring, store
+from hf_ddp_ext.runner.undo import restoring, undo_list
 from hf_ddp_ext.runner.undo.recorder import Recorder
 from sweeps import BUILD, KEPT, RATES, TRAIN, folder, grid, snapshot, states, sweep_script, trials
 
@@ -75,7 +75,7 @@ def test_after_a_kill_any_command_puts_the_files_back_although_the_study_is_gone
     shutil.rmtree(ranks.folder / "hf-ddp-studies")
     sweeps.command(ranks, ["run", "other.py"], 1)
     assert (ranks.folder / "labels.json").read_text() == "older"
-    assert not (ranks.folder / store.NAME).exists()
+    assert not (ranks.folder / undo_list.NAME).exists()
 
 
 def test_work_done_after_a_kill_stays_and_the_original_is_named(ranks):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from hf_ddp_ext.search.halving.promotion import RUNGS, Curve, Task, tasks, wave_size
-from hf_ddp_ext.search.halving.rung_steps import Training, place_rungs
+from hf_ddp_ext.search.halving.rung_steps import TrainingSchedule, place_rungs
 from hf_ddp_ext.search.halving.time_plan import TimePlan
 from hf_ddp_ext.search.halving.wave import Entry
 
@@ -133,18 +133,22 @@ def test_wave_sizes():
     ],
 )
 def test_rungs_lie_after_a_short_warm_up_and_move_to_near_evaluations(total, warmup, evaluations, steps):
-    assert place_rungs(Training(total, warmup, evaluations)) == steps
+    assert place_rungs(TrainingSchedule(total, warmup, evaluations)) == steps
 
 
 def test_under_early_stopping_rungs_count_evaluations_unless_the_limit_is_nearer():
-    assert place_rungs(Training(10_000, 100, range(50, 10_000, 50), stops_early=True)) == [500, 700, 900]
-    assert place_rungs(Training(80, 0, range(10, 80, 10), stops_early=True)) == [10, 20, 40]
+    assert place_rungs(TrainingSchedule(10_000, 100, range(50, 10_000, 50), stops_early=True)) == [500, 700, 900]
+    assert place_rungs(TrainingSchedule(80, 0, range(10, 80, 10), stops_early=True)) == [10, 20, 40]
 
 
 @pytest.mark.parametrize(("version", "steps"), [(2, [480, 550, 700]), (3, [130, 250, 500])])
 def test_a_wave_of_an_earlier_version_keeps_its_rungs(version, steps):
-    assert place_rungs(Training(1000, 400, range(10, 1000, 10), stops_early=True), version=version) == steps
+    assert place_rungs(TrainingSchedule(1000, 400, range(10, 1000, 10), stops_early=True), version=version) == steps
 
 
 def test_a_wave_of_version_3_keeps_its_rungs_under_early_stopping():
-    assert place_rungs(Training(10_000, 100, range(50, 10_000, 50), stops_early=True), version=3) == [300, 500, 900]
+    assert place_rungs(TrainingSchedule(10_000, 100, range(50, 10_000, 50), stops_early=True), version=3) == [
+        300,
+        500,
+        900,
+    ]

@@ -8,7 +8,7 @@ import optuna
 
 import stand_in_hub
 import toys
-from hf_ddp_ext.cli.study import report
+from hf_ddp_ext.cli.study import html_report
 from hf_ddp_ext.search.study.journal_file import journal
 
 OURS = [
@@ -28,7 +28,7 @@ USERS = [
 
 
 def fill(folder):
-    report.write(optuna.create_study(storage=journal(folder / JOURNAL)), folder / PAGE)
+    html_report.write(optuna.create_study(storage=journal(folder / JOURNAL)), folder / PAGE)
     optuna.create_study(storage=f"sqlite:///{folder / DATABASE}")
     for name in [*OURS, *USERS]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

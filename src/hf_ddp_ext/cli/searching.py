@@ -13,7 +13,7 @@ from hf_ddp_ext.environments import detect
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.runner.script.flags import Value
 from hf_ddp_ext.runner.script.program import Script
-from hf_ddp_ext.runner.sweep.flags import Flags
+from hf_ddp_ext.runner.sweep.search_flags import SearchFlags
 from hf_ddp_ext.search.study.directory import JOURNAL, STUDIES
 from hf_ddp_ext.tuner.budget import FEWEST_TRAININGS, seconds_in
 
@@ -107,17 +107,17 @@ def start(line: CommandLine, scripts: Sequence[tuple[Script, "SweepFile"]], name
     began = time.time()
     line = _with_parallel_agents(line)
     earlier = _earlier_settings(place) if (place := getattr(line.flags, "start_from", None)) else []
-    names = [each.name for each in dataclasses.fields(Flags) if hasattr(line.flags, each.name)]
+    names = [each.name for each in dataclasses.fields(SearchFlags) if hasattr(line.flags, each.name)]
     if line.starts_ranks:
         return line.start_ranks(line.own_words([*names, *(each for each in _ALSO_FOR_AGENTS if each in line.flags)]))
     line.become_rank()
-    from hf_ddp_ext.runner.sweep.command import ScriptCommand
+    from hf_ddp_ext.runner.sweep.script_command import ScriptCommand
     from hf_ddp_ext.runner.sweep.setup import ScriptSetup
 
     folder = os.path.realpath(os.path.expanduser(line.flags.study_dir or os.path.join(STUDIES, name)))
     storage = os.path.expanduser(line.flags.storage or os.path.join(folder, JOURNAL))
     setups = [ScriptSetup(script, file, folder, began, storage) for script, file in scripts]
-    return ScriptCommand(setups, Flags(**{each: getattr(line.flags, each) for each in names}), earlier).run()
+    return ScriptCommand(setups, SearchFlags(**{each: getattr(line.flags, each) for each in names}), earlier).run()
 
 
 def _with_parallel_agents(line: CommandLine) -> CommandLine:
@@ -139,8 +139,8 @@ def _with_parallel_agents(line: CommandLine) -> CommandLine:
 
 def _earlier_settings(place: str) -> list[Mapping[str, object]]:
     from hf_ddp_ext.cli.study import opening
-    from hf_ddp_ext.cli.study.errors import UsageError
-    from hf_ddp_ext.runner.sweep.opening import best_settings_of
+    from hf_ddp_ext.cli.study.usage import UsageError
+    from hf_ddp_ext.runner.sweep.study_setup import best_settings_of
 
     location, _, name = place.rpartition("#") if "#" in place and not os.path.exists(place) else (place, "", "")
     try:

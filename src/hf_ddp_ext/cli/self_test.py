@@ -37,7 +37,7 @@ QUICK_LOOKUPS = {"RES_OPTIONS": "timeout:1 attempts:1"}
 
 
 @dataclass
-class Result:
+class StepResult:
     """One row of the table. `outcome` is "ok", "FAILED" or "not run"."""
 
     step: str
@@ -46,7 +46,7 @@ class Result:
     detail: str = ""
 
 
-def run(args: Namespace, gpus: int) -> list[Result]:
+def run(args: Namespace, gpus: int) -> list[StepResult]:
     """Every node runs this with the same flags, and each gets a table of its own ranks' view."""
     count = args.nproc_per_node or (max(gpus, 2) if args.nnodes == 1 else max(gpus, 1))
     size = count * args.nnodes
@@ -65,7 +65,7 @@ def run(args: Namespace, gpus: int) -> list[Result]:
                         process.kill()
                 rank.kill()
                 rank.wait()
-    return results + [Result(step, "not run") for step in STEPS[len(results) :]]
+    return results + [StepResult(step, "not run") for step in STEPS[len(results) :]]
 
 
 def _environments(args: Namespace, count: int, gpus: int) -> list[dict[str, str]]:
@@ -90,8 +90,8 @@ def _environments(args: Namespace, count: int, gpus: int) -> list[dict[str, str]
     return environments
 
 
-def _follow(ranks: list["subprocess.Popen[bytes]"], folder: Path, start_limit: float, stuck: int) -> list[Result]:
-    results: list[Result] = []
+def _follow(ranks: list["subprocess.Popen[bytes]"], folder: Path, start_limit: float, stuck: int) -> list[StepResult]:
+    results: list[StepResult] = []
     for index, step in enumerate(STEPS):
         began = time.monotonic()
         limit = start_limit if step == START_UP else STEP_LIMIT_S
@@ -110,7 +110,7 @@ def _follow(ranks: list["subprocess.Popen[bytes]"], folder: Path, start_limit: f
             is_named = f"because of rank {stuck} (hang)" in output or "stuck_on_purpose" in output
             passed = step == STUCK_RANK and is_named
             detail = f"rank {stuck} was named, and the job ended" if passed else _last_words(output)
-        results.append(Result(step, "ok" if passed else "FAILED", round(time.monotonic() - began, 1), detail))
+        results.append(StepResult(step, "ok" if passed else "FAILED", round(time.monotonic() - began, 1), detail))
         if not path.exists():
             break
     return results

@@ -9,7 +9,7 @@ from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.undo.recorder import Writer
 from hf_ddp_ext.search.messages import Order
 from hf_ddp_ext.search.worker.hub_lookups import Answers
-from hf_ddp_ext.trials.scoring.messages import Score, ScoreRequest, TrainerFacts
+from hf_ddp_ext.trials.scoring.score_messages import Score, ScoreRequest, TrainerFacts
 
 
 @dataclass
@@ -40,7 +40,7 @@ class FinalRun:
 
 
 @dataclass
-class Task:
+class ChildTask:
     """One run of a script."""
 
     script: Script
@@ -103,7 +103,7 @@ class Findings:
 
 
 @dataclass
-class Result:
+class ChildResult:
     """How a child has ended."""
 
     end: Literal["complete", "pruned", "paused", "preempted", "failed", "restart"]

@@ -59,7 +59,7 @@ class Segment:
 
 
 @dataclass
-class Outcome:
+class TrialEnd:
     """How a trial ended."""
 
     end: Literal["complete", "pruned", "failed", "preempted", "paused"]
@@ -76,16 +76,16 @@ class Outcome:
 
 @dataclass
 class NextTrial:
-    """A group is free. The answer is an `Order`, a `Wait`, or None when the search is over."""
+    """A group is free. The answer is an `Order`, an `AskLater`, or None when the search is over."""
 
     group: int
     family: str
     """The name under which the group hears that a trial is cancelled."""
-    outcome: Outcome | None
+    outcome: TrialEnd | None
 
 
 @dataclass
-class Wait:
+class AskLater:
     """There is no work now. Ask again when the count of changes has passed this one, or after `seconds`."""
 
     changes: int = 0

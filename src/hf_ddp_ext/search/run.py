@@ -21,7 +21,7 @@ from hf_ddp_ext.search import compat, rpc
 from hf_ddp_ext.search.context import SearchContext
 from hf_ddp_ext.search.coordinator import progress
 from hf_ddp_ext.search.coordinator.dispatch import Coordinator
-from hf_ddp_ext.search.messages import NextTrial, Order, Outcome, Wait
+from hf_ddp_ext.search.messages import AskLater, NextTrial, Order, TrialEnd
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.study import folders, journal_file, recovery, storage
 from hf_ddp_ext.search.study.folders import Folder, PausedState
@@ -147,7 +147,7 @@ class Search:
     def _work(self, client: rpc.Client, objective: Callable[[ActiveTrial], object], index: int) -> None:
         job = self._job
         group = self._job.group
-        outcome: Outcome | None = None
+        outcome: TrialEnd | None = None
         runner = TrialRunner(job, objective, self._options.catch)
         stale = folders.StaleStates(self._output_dir)
         while True:
@@ -184,8 +184,8 @@ class Search:
     def _ask(self, client: rpc.Client, request: NextTrial) -> Order | None:
         """Under the scheduler, a group may have to wait for the scores of other groups' trials."""
         job = self._job
-        answer: Order | Wait | None = client.call(request)
-        while isinstance(answer, Wait):
+        answer: Order | AskLater | None = client.call(request)
+        while isinstance(answer, AskLater):
             with job.waiting("the other groups of the search", range(job.size), patient=True):
                 for _ in pauses(limit=answer.seconds):
                     job.check()

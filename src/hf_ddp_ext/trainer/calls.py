@@ -15,7 +15,7 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import strategies
 from hf_ddp_ext.trainer.compat import contract, loaders
 from hf_ddp_ext.trainer.compat.contract import Feature
-from hf_ddp_ext.trainer.evaluation.loop import Evaluation
+from hf_ddp_ext.trainer.evaluation.eval_loop import Evaluation
 from hf_ddp_ext.trainer.evaluation.metrics import Metrics, SharedMetrics, noting_batch_losses, share_metrics
 from hf_ddp_ext.trainer.session import Resume, TrainerSession
 from hf_ddp_ext.trainer.training.call import TrainCall

@@ -165,7 +165,8 @@ def apply_values(trainer: Trainer, job: Job, best: BestRun, patcher: Patcher) ->
     drawn = dict(space(trial)) if space else dict(values)
     # A value that joined the space later was not searched in this trial, so the trial had the arguments' own.
     for name, stand_in in trial.missing.items():
-        for key in [name] if name in drawn else [key for key, value in drawn.items() if value is stand_in]:
+        keys = [name] if name in drawn else [key for key, value in drawn.items() if value is stand_in]
+        for key in keys:
             del drawn[key]
     return trial_arguments.TrialValues(strategies.choose(trainer, job.group), trial, drawn, patcher)
 

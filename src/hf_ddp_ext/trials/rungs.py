@@ -19,7 +19,7 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search.halving import rung_steps
 from hf_ddp_ext.search.halving.promotion import RUNGS
-from hf_ddp_ext.search.halving.rung_steps import Training
+from hf_ddp_ext.search.halving.rung_steps import TrainingSchedule
 from hf_ddp_ext.search.messages import RungReached, Segment
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused
 from hf_ddp_ext.trainer import strategies
@@ -82,7 +82,7 @@ class Rungs:
         self._may_skip &= not needs_evaluations
         # Moving a rung to an evaluation saves nothing if that one could be skipped.
         anchors = range(0) if self._may_skip else self._evaluations
-        training = Training(state.max_steps, args.get_warmup_steps(state.max_steps), anchors, stops_early)
+        training = TrainingSchedule(state.max_steps, args.get_warmup_steps(state.max_steps), anchors, stops_early)
         # A callback may add the metric that is scored, and would not be called for an evaluation of ours.
         self._steps = rung_steps.place_rungs(training, always_snap=self._has_adders, version=self._segment.rules)
         self._first_step = state.global_step

@@ -41,7 +41,8 @@ def changes(own: Mapping[str, float | str], kept: Values, steps: int, metric: st
 def length_of(own: Mapping[str, float | str], changed: Mapping[str, float | str]) -> float:
     """Return the cost of a training with these changes, in trainings with none."""
     factor = 1.0
-    for name in (*LENGTHS, *([ACCUMULATION] if "max_steps" in own else [])):
+    lengthening = [*LENGTHS, ACCUMULATION] if "max_steps" in own else LENGTHS
+    for name in lengthening:
         if name in changed and name in own:
             factor *= float(changed[name]) / float(own[name])
     return factor

@@ -15,7 +15,7 @@ from hf_ddp_ext.search.metric import Metric
 from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.study.describe import listed
 from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
-from hf_ddp_ext.trials.scoring.messages import Measures
+from hf_ddp_ext.trials.scoring.score_messages import Measures
 from hf_ddp_ext.tuner import ladder
 from hf_ddp_ext.tuner.budget import Budget
 from hf_ddp_ext.tuner.outcomes import Outcome, Point, State, Values

@@ -8,7 +8,7 @@ import optuna
 from hf_ddp_ext.errors import SearchRefused, SetupError
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.study.describe import listed
-from hf_ddp_ext.trials.scoring.messages import Shape, ShapeOf, Validation
+from hf_ddp_ext.trials.scoring.score_messages import Shape, ShapeOf, Validation
 
 FORMAT_VERSION = 1
 _ATTRIBUTE = "hf_ddp_ext:scoring"

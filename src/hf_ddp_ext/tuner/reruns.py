@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.search.metric import Metric
 from hf_ddp_ext.search.study.records import TrialRecord
-from hf_ddp_ext.trials.scoring.messages import Measures
+from hf_ddp_ext.trials.scoring.score_messages import Measures
 from hf_ddp_ext.tuner import verdict
 from hf_ddp_ext.tuner.budget import Budget
 from hf_ddp_ext.tuner.outcomes import Outcome

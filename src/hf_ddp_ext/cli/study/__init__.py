@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from hf_ddp_ext import masking
-from hf_ddp_ext.cli.study.errors import UsageError
+from hf_ddp_ext.cli.study.usage import UsageError
 
 _ACTIONS = {
     "status": "show the best trial, the running ones, counts by state, failures by cause, and the time left",
@@ -40,7 +40,7 @@ def main(words: list[str]) -> int:
     if args.action == "add" and re.fullmatch(r"[\w.-]+=.*", args.storage or "") and not Path(args.storage).exists():
         args.values.insert(0, args.storage)
         args.storage = None
-    from hf_ddp_ext.cli.study import opening, report, status, steering
+    from hf_ddp_ext.cli.study import html_report, opening, status, steering
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows cannot hold every name
@@ -54,7 +54,7 @@ def main(words: list[str]) -> int:
             elif args.action == "add":
                 said = steering.add(study, args.values)
             else:
-                said = report.write(study, args.output)
+                said = html_report.write(study, args.output)
     except UsageError as error:
         print(f"hf-ddp study: {masking.mask(str(error))}", file=sys.stderr)
         return 2

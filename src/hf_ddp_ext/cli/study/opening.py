@@ -9,7 +9,7 @@ from optuna.storages import BaseStorage, RDBStorage
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from hf_ddp_ext.cli.study.errors import UsageError
+from hf_ddp_ext.cli.study.usage import UsageError
 from hf_ddp_ext.errors import DamagedJournal
 from hf_ddp_ext.log import nearest
 from hf_ddp_ext.search.study import directory, journal_file

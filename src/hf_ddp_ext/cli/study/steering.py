@@ -8,8 +8,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.cli.study.summary import running_jobs
+from hf_ddp_ext.cli.study.usage import UsageError
 from hf_ddp_ext.log import name_ranks, nearest
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.study import choices, jobs

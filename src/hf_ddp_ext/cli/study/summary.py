@@ -12,7 +12,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext import masking
-from hf_ddp_ext.cli.study.errors import UsageError
+from hf_ddp_ext.cli.study.usage import UsageError
 from hf_ddp_ext.search.study import jobs, recovery
 from hf_ddp_ext.search.study.describe import best_trials, short, step_of
 from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord

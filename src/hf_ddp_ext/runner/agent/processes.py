@@ -17,7 +17,7 @@ from hf_ddp_ext.runner.agent import environment, preload
 from hf_ddp_ext.runner.child import entry
 from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.script.source import Source
-from hf_ddp_ext.runner.task import Surroundings, Task
+from hf_ddp_ext.runner.task import ChildTask, Surroundings
 
 _ALWAYS = ("hf_ddp_ext.arguments", entry.__name__, "hf_ddp_ext.trials.scoring.scorer", "torch._dynamo")
 
@@ -25,7 +25,7 @@ _ALWAYS = ("hf_ddp_ext.arguments", entry.__name__, "hf_ddp_ext.trials.scoring.sc
 class Child:
     """One run of the script, in a process group of its own."""
 
-    def __init__(self, method: str, task: Task, surroundings: Surroundings) -> None:
+    def __init__(self, method: str, task: ChildTask, surroundings: Surroundings) -> None:
         context = multiprocessing.get_context(method)
         self.connection, theirs = context.Pipe()
         lifeline, self._lifeline = context.Pipe(duplex=False)
@@ -86,7 +86,7 @@ class Starter:
             with self._environment({preload.VARIABLE: json.dumps(self._preloaded)}):
                 forkserver.ensure_running()
 
-    def start(self, task: Task, surroundings: Surroundings) -> Child:
+    def start(self, task: ChildTask, surroundings: Surroundings) -> Child:
         """Start a child. It waits for as long as the server is still importing."""
         self._start_server()  # in case it has been killed
         with self._environment({}):

@@ -23,7 +23,7 @@ from hf_ddp_ext.runner.agent.environment import Seat
 from hf_ddp_ext.runner.agent.processes import Child, Starter
 from hf_ddp_ext.runner.child import entry
 from hf_ddp_ext.runner.script.program import Script
-from hf_ddp_ext.runner.task import FinalRun, Result, Surroundings, Task, TrialRun
+from hf_ddp_ext.runner.task import ChildResult, ChildTask, FinalRun, Surroundings, TrialRun
 from hf_ddp_ext.runner.undo import restoring
 from hf_ddp_ext.search.rpc import Caller
 
@@ -48,8 +48,8 @@ class Agent:
         self.seats = job.group.all_gather_object("the places of the agents", Seat.own(parallel))
 
     def run(
-        self, task: Task, members: Sequence[int], caller: Caller | None = None, limit: float | None = None
-    ) -> Result:
+        self, task: ChildTask, members: Sequence[int], caller: Caller | None = None, limit: float | None = None
+    ) -> ChildResult:
         """Collective over the present group, of which `members` run the task. All get the same result.
 
         It is that of the first member, or the first failure. `caller` answers the child's requests.
@@ -58,7 +58,9 @@ class Agent:
             self._starter.restart(result.early_variables, result.cannot_fork)
         return result
 
-    def _run_once(self, task: Task, members: Sequence[int], caller: Caller | None, limit: float | None) -> Result:
+    def _run_once(
+        self, task: ChildTask, members: Sequence[int], caller: Caller | None, limit: float | None
+    ) -> ChildResult:
         job = self._job
         group = job.group
         seats = [self.seats[rank] for rank in members]
@@ -97,12 +99,12 @@ class Agent:
         restoring.put_back(self._project, self._command)  # Ctrl-C may have interrupted that
 
 
-def _agreed(results: list[Result], failure: Report | None) -> Result:
+def _agreed(results: list[ChildResult], failure: Report | None) -> ChildResult:
     """A rank that asks for a restart, or has had SIGTERM, leaves at once, and the others may fail because of that."""
     for end in ("restart", "preempted"):
         if result := next((each for each in results if each.end == end), None):
             return result
-    return Result("failed", report=failure, progress=results[0].progress) if failure else results[0]
+    return ChildResult("failed", report=failure, progress=results[0].progress) if failure else results[0]
 
 
 def _last_lines(log: Path) -> str:
@@ -118,7 +120,14 @@ class _Watch:
     """Follows one child until it has exited, or must be ended."""
 
     def __init__(
-        self, job: Job, task: Task, rank: int, process: Child, keys: store.Store, error_file: Path, launcher: int | None
+        self,
+        job: Job,
+        task: ChildTask,
+        rank: int,
+        process: Child,
+        keys: store.Store,
+        error_file: Path,
+        launcher: int | None,
     ) -> None:
         self._job = job
         self._child = process
@@ -128,12 +137,12 @@ class _Watch:
         self._log = entry.log_of(task, rank)
         self._is_trial = isinstance(task.kind, TrialRun)
         self._place = Status(rank, trial=job.position.trial, phase="the script")
-        self._result: Result | None = None
+        self._result: ChildResult | None = None
         self._began = self._looked_at = time.monotonic()
         self._deadline = float("inf")
         self._has_signalled = self._has_reminded = self._has_only_exited = False
 
-    def follow(self, caller: Caller | None, limit: float | None) -> Result:
+    def follow(self, caller: Caller | None, limit: float | None) -> ChildResult:
         """Raise what `job.check` raises, as when the trial is cancelled."""
         while time.monotonic() < self._deadline:
             is_alive = self._child.process.is_alive()
@@ -158,7 +167,7 @@ class _Watch:
         except (EOFError, OSError):
             self._child.process.join(_POLL_S)
             return False
-        if isinstance(message, Result):
+        if isinstance(message, ChildResult):
             self._result = message
             self._announce(message)
             self._end_soon()
@@ -175,7 +184,7 @@ class _Watch:
             connection.send(answer)
         return True
 
-    def _announce(self, result: Result) -> None:
+    def _announce(self, result: ChildResult) -> None:
         if result.report:
             report = result.report
             # A refusal of ours says all that there is to say.
@@ -211,20 +220,20 @@ class _Watch:
             self._has_reminded = True
             logger.info(f"The script has been running for {waited:.0f} s. Its output is in {self._log}.")
 
-    def _without_result(self) -> Result:
+    def _without_result(self) -> ChildResult:
         code = self._child.process.exitcode
         if code in (PREEMPTED_EXIT_CODE, -signal.SIGTERM):
             # Slurm signals all processes, and this agent may not have heard of it yet.
             any(self._job.preempted for _ in store.pauses(limit=1))
         if self._job.preempted:
-            return Result("preempted")
+            return ChildResult("preempted")
         if code is None or code >= 0:
             self._has_only_exited = True
             return self._failure(f"exited with code {code}")
         hint = ", as happens when the host runs out of memory" if code == -9 else ""
         return self._failure(f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}")
 
-    def _failure(self, how: str) -> Result:
+    def _failure(self, how: str) -> ChildResult:
         """A job that our monitor has ended, as after a hang, has left its report."""
         cause = f"{sentence(self._place.who)} {how}."
         with suppress(OSError, ValueError, KeyError):
@@ -234,4 +243,4 @@ class _Watch:
                 self._has_only_exited = False
         report = Report.about(self._place, "vanished", cause, f"Its output is in {self._log}.")
         report.verdict = "caught"
-        return Result("failed", report=report)
+        return ChildResult("failed", report=report)

@@ -23,9 +23,9 @@ from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.runner import compat
 from hf_ddp_ext.runner.agent import preload
 from hf_ddp_ext.runner.child.probe import Probe
-from hf_ddp_ext.runner.child.run import Run
 from hf_ddp_ext.runner.child.scored_runs import Final, Trial
-from hf_ddp_ext.runner.task import ProbeRun, Result, Surroundings, Task, TrialRun
+from hf_ddp_ext.runner.child.script_run import Run
+from hf_ddp_ext.runner.task import ChildResult, ChildTask, ProbeRun, Surroundings, TrialRun
 from hf_ddp_ext.search.worker.runner import ends_search
 
 
@@ -49,7 +49,7 @@ class _ThroughAgent:
         return value
 
 
-def log_of(task: Task, rank: int) -> Path:
+def log_of(task: ChildTask, rank: int) -> Path:
     return Path(task.folder, f"output.{rank}.log" if rank else "output.log")
 
 
@@ -59,7 +59,7 @@ def set_environment(variables: Mapping[str, str]) -> None:
     os.environ.update(variables)
 
 
-def main(task: Task, surroundings: Surroundings, connection: Connection, lifeline: Connection) -> None:
+def main(task: ChildTask, surroundings: Surroundings, connection: Connection, lifeline: Connection) -> None:
     _die_with_agent(lifeline)
     # Without the last of these, Hydra would turn each exception into exit code 1.
     set_environment(surroundings.variables | preload.set_by_libraries | {"HYDRA_FULL_ERROR": "1"})
@@ -68,14 +68,14 @@ def main(task: Task, surroundings: Surroundings, connection: Connection, lifelin
     masking.remember_command(task.arguments)
     masking.remember(task.values)
     if compat.cuda_is_lost() or any(name in sys.modules for name in preload.hidden_by(task.script.home)):
-        connection.send(Result("restart", cannot_fork=True))
+        connection.send(ChildResult("restart", cannot_fork=True))
         return
     ending = _Ending(task, rank, connection)
     try:
         ending.run = run = _run_for(task, surroundings, _ThroughAgent(connection), ending)
         result = run.execute()
     except Preempted:
-        result = Result("preempted")
+        result = ChildResult("preempted")
     except BaseException as error:
         os.write(2, masking.mask(_as_python_would_show(error)).encode(errors="backslashreplace"))
         sys.last_value = error  # by this the job's exit handler knows that the rank has failed
@@ -85,7 +85,7 @@ def main(task: Task, surroundings: Surroundings, connection: Connection, lifelin
     ending.finish(result)
 
 
-def _run_for(task: Task, surroundings: Surroundings, caller: _ThroughAgent, ending: "_Ending") -> Run:
+def _run_for(task: ChildTask, surroundings: Surroundings, caller: _ThroughAgent, ending: "_Ending") -> Run:
     if isinstance(task.kind, ProbeRun):
         return Probe(task, task.kind, surroundings, ending)
     if isinstance(task.kind, TrialRun):
@@ -96,13 +96,13 @@ def _run_for(task: Task, surroundings: Surroundings, caller: _ThroughAgent, endi
 class _Ending:
     """Ends the process without unwinding the script, whose `finally` blocks might save a model or catch a refusal."""
 
-    def __init__(self, task: Task, rank: int, connection: Connection) -> None:
+    def __init__(self, task: ChildTask, rank: int, connection: Connection) -> None:
         self._task = task
         self._rank = rank
         self._connection = connection
         self.run: Run | None = None
 
-    def finish(self, result: Result) -> NoReturn:
+    def finish(self, result: ChildResult) -> NoReturn:
         if result.end != "restart":
             compat.run_exit_handlers()
         compat.flush_files()
@@ -117,7 +117,7 @@ class _Ending:
         self._connection.send(self.failure(error))
         os._exit(0)
 
-    def failure(self, error: BaseException) -> Result:
+    def failure(self, error: BaseException) -> ChildResult:
         cause = ScriptError(f"The script called sys.exit({error.code!r}).") if isinstance(error, SystemExit) else error
         if isinstance(error, RankFailure):
             report: Report = error.report
@@ -130,7 +130,7 @@ class _Ending:
         if is_ours:
             report.cause = report.message
         report.remedy = self.run.advice(error) if self.run else ""
-        return Result("failed", report=report, progress=self.run.progress if self.run else None)
+        return ChildResult("failed", report=report, progress=self.run.progress if self.run else None)
 
 
 def _as_python_would_show(error: BaseException) -> str:

@@ -20,7 +20,7 @@ from hf_ddp_ext.patching import apply_for_good, when_imported
 from hf_ddp_ext.runner.child import audit
 from hf_ddp_ext.runner.child.scope import Scope
 from hf_ddp_ext.runner.script.program import Script
-from hf_ddp_ext.runner.undo import store
+from hf_ddp_ext.runner.undo import undo_list
 from hf_ddp_ext.runner.undo.recorder import Change, Recorder, Writer
 
 _MOST_LISTED = 200
@@ -46,7 +46,7 @@ class RunFiles:
         self._written: dict[str, bool] = {}
         """For each changed path, whether a training had begun."""
         self._foreign: str | None = None
-        self._stage: store.Stage = "preparing"
+        self._stage: undo_list.Stage = "preparing"
         self._has_trained = False
         self._is_training = False
         self._thread = threading.local()
@@ -77,7 +77,7 @@ class RunFiles:
         if self._foreign:
             self._stop(SearchRefused(self._foreign))
 
-    def _enter(self, stage: store.Stage) -> None:
+    def _enter(self, stage: undo_list.Stage) -> None:
         def while_waiting() -> None:
             say_once("This trial waits for another, which is writing files that all trials share.")
             jobs.current().progress()
@@ -163,7 +163,7 @@ class RunFiles:
             self._written |= {path: self._has_trained} if is_weights(path) else {}
             return
         if takes_turn and not self._is_training and os.getpid() == self._pid:
-            stage: store.Stage = "writing results" if self._has_trained else "writing before training"
+            stage: undo_list.Stage = "writing results" if self._has_trained else "writing before training"
             if stage != self._stage:
                 self._enter(stage)
         self._recorder.before_change(path, change, self._has_trained)

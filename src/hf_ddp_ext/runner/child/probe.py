@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from hf_ddp_ext import masking
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.runner.child.run import Ending, Run, Train
+from hf_ddp_ext.runner.child.script_run import Ending, Run, Train
 from hf_ddp_ext.runner.script import flags, routes
 from hf_ddp_ext.runner.script.compat import flags_of
-from hf_ddp_ext.runner.task import Findings, ProbeRun, Result, Surroundings, Task
+from hf_ddp_ext.runner.task import ChildResult, ChildTask, Findings, ProbeRun, Surroundings
 from hf_ddp_ext.trials.scoring import seeds
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _READ_LATE = ("WANDB_", "TOKENIZERS_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDE
 class Probe(Run):
     """Runs the script as far as its first `train()`. It trains nothing, and logs and pushes nowhere."""
 
-    def __init__(self, task: Task, probe: ProbeRun, surroundings: Surroundings, ending: Ending) -> None:
+    def __init__(self, task: ChildTask, probe: ProbeRun, surroundings: Surroundings, ending: Ending) -> None:
         super().__init__(task, surroundings, ending)
         self._probe = probe
         self._findings = Findings()
@@ -58,7 +58,7 @@ class Probe(Run):
             changed = {key: value for key, value in os.environ.items() if self._variables.get(key) != value}
             early = {key: value for key, value in changed.items() if not key.startswith(_READ_LATE)}
             if early.keys() - self._loaded_with.keys():
-                self._ending.finish(Result("restart", early_variables=early))
+                self._ending.finish(ChildResult("restart", early_variables=early))
         return original(name, module, *args, **kw)
 
     def _try_values(
@@ -91,9 +91,9 @@ class Probe(Run):
         findings.resumes_from = self._earlier_checkpoint(trainer, train)
         merging.lower_accumulation(trainer.args)
         findings.trainer = inspection.describe(trainer, self._task.stands_in_for)
-        self._ending.finish(Result("complete", findings=findings))
+        self._ending.finish(ChildResult("complete", findings=findings))
 
-    def execute(self) -> Result:
+    def execute(self) -> ChildResult:
         seeds.seed_run(None, self._patcher)
         self._run_script()
         raise SetupError(f"{self._task.script.name} ended without calling train() on a Trainer, so it has no score.")

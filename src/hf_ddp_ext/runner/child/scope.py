@@ -8,8 +8,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from hf_ddp_ext.runner.task import Task
-from hf_ddp_ext.runner.undo import store
+from hf_ddp_ext.runner.task import ChildTask
+from hf_ddp_ext.runner.undo import undo_list
 from hf_ddp_ext.search.study import directory
 
 _SYSTEM = ("/dev", "/proc", "/sys", "/run/shm")
@@ -29,7 +29,7 @@ _NO_INPUT = re.compile(r"(^|[\\/])(\.(?!hydra)|wandb[\\/])|tfevents|\.(log|lock|
 class Scope:
     """Sorts absolute paths, for one run."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: ChildTask) -> None:
         script = task.script
         self._project = Path(os.path.realpath(os.getcwd()))
         self._homes = [self._project, *([] if script.is_module else [Path(script.home)])]
@@ -50,7 +50,7 @@ class Scope:
 
     def is_ours(self, path: str) -> bool:
         """Tell whether it is the study, or a place where the user's files wait."""
-        return path in self._study_files or any(part.startswith(store.NAME) for part in Path(path).parts)
+        return path in self._study_files or any(part.startswith(undo_list.NAME) for part in Path(path).parts)
 
     def is_in_own_folder(self, path: str) -> bool:
         return Path(path).is_relative_to(self._own_folder)

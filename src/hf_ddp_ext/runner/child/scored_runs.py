@@ -12,15 +12,15 @@ from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.log import nearest
 from hf_ddp_ext.runner import compat
 from hf_ddp_ext.runner.child import refusals
-from hf_ddp_ext.runner.child.run import Ending, Run, Train, resume_argument
+from hf_ddp_ext.runner.child.script_run import Ending, Run, Train, resume_argument
 from hf_ddp_ext.runner.script import hooks
-from hf_ddp_ext.runner.task import FinalRun, Result, Surroundings, Task, TrialRun
+from hf_ddp_ext.runner.task import ChildResult, ChildTask, FinalRun, Surroundings, TrialRun
 from hf_ddp_ext.search.rpc import Caller
 from hf_ddp_ext.search.study.folders import StaleStates
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
 from hf_ddp_ext.search.worker.shared_trial import SharedTrial
 from hf_ddp_ext.trials.scoring import seeds
-from hf_ddp_ext.trials.scoring.messages import Score, ScoreRequest
+from hf_ddp_ext.trials.scoring.score_messages import Score, ScoreRequest
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -33,7 +33,12 @@ class ScoredRun(Run):
     """A run whose trainers a `Scorer` follows. `active` is None for the final run."""
 
     def __init__(
-        self, task: Task, request: ScoreRequest, active: ActiveTrial | None, surroundings: Surroundings, ending: Ending
+        self,
+        task: ChildTask,
+        request: ScoreRequest,
+        active: ActiveTrial | None,
+        surroundings: Surroundings,
+        ending: Ending,
     ) -> None:
         super().__init__(task, surroundings, ending)
         self._request = request
@@ -100,7 +105,9 @@ def _numbers_in(value: object, key: str = "") -> list[tuple[str, float]]:
 class Trial(ScoredRun):
     """Its trainers are part of a trial, just as in an objective of `optimize`. It ends when its score is complete."""
 
-    def __init__(self, task: Task, trial: TrialRun, surroundings: Surroundings, caller: Caller, ending: Ending) -> None:
+    def __init__(
+        self, task: ChildTask, trial: TrialRun, surroundings: Surroundings, caller: Caller, ending: Ending
+    ) -> None:
         shared = SharedTrial(trial.order.number, caller, int(os.environ.get("RANK", 0)) == 0)
         self._trial = active = ActiveTrial(shared, trial.order, task.stands_in_for, StaleStates(None))
         active.claimed[task.study_dir] = os.path.basename(task.folder)
@@ -141,7 +148,7 @@ class Trial(ScoredRun):
                 self._ending.refuse(error)
             self._ending.finish(result)
 
-    def execute(self) -> Result:
+    def execute(self) -> ChildResult:
         active = self._trial
         with active.activated():
             seeds.seed_run(self._request, self._patcher)
@@ -152,9 +159,9 @@ class Trial(ScoredRun):
                     raise
             return self._result()
 
-    def _result(self) -> Result:
+    def _result(self) -> ChildResult:
         active = self._trial
-        result = Result("complete", progress=active.progress, metrics=dict(active.metrics or {}))  # type: ignore[arg-type]
+        result = ChildResult("complete", progress=active.progress, metrics=dict(active.metrics or {}))  # type: ignore[arg-type]
         if active.has_paused or active.was_pruned:
             result.end = "paused" if active.has_paused else "pruned"
         elif self._scorer is None or not self._has_trained:
@@ -169,7 +176,7 @@ class Trial(ScoredRun):
 class Final(ScoredRun):
     """Does what `hf-ddp run` does, and only watches: whether it trains, what it scores, and what it writes."""
 
-    def __init__(self, task: Task, final: FinalRun, surroundings: Surroundings, ending: Ending) -> None:
+    def __init__(self, task: ChildTask, final: FinalRun, surroundings: Surroundings, ending: Ending) -> None:
         super().__init__(task, final.request, None, surroundings, ending)
 
     def _equip(self, trainer: "Trainer") -> None:
@@ -189,12 +196,12 @@ class Final(ScoredRun):
         self._has_trained |= trainer.state.global_step > first_step
         return output
 
-    def execute(self) -> Result:
+    def execute(self) -> ChildResult:
         self._run_script()
         if not self._has_trained:
             raise RuntimeError(f"{self._task.script.name} has ended without training for a single step.")
-        return Result("complete", self._score() if int(os.environ.get("RANK", 0)) == 0 else None)
+        return ChildResult("complete", self._score() if int(os.environ.get("RANK", 0)) == 0 else None)
 
-    def after_exit_handlers(self, result: Result) -> None:
+    def after_exit_handlers(self, result: ChildResult) -> None:
         super().after_exit_handlers(result)
         result.written = self._files.results()

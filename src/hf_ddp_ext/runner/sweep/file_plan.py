@@ -11,8 +11,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.runner.script.flags import Value, as_text
-from hf_ddp_ext.runner.sweep.flags import Flags
 from hf_ddp_ext.runner.sweep.record import SweepRecord
+from hf_ddp_ext.runner.sweep.search_flags import SearchFlags
 from hf_ddp_ext.runner.sweep.setup import ScriptSetup
 from hf_ddp_ext.runner.sweep_file import sampling
 from hf_ddp_ext.runner.sweep_file.parameters import Stored
@@ -21,7 +21,7 @@ from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.study import results
 from hf_ddp_ext.search.study.describe import best_trials
 from hf_ddp_ext.search.study.records import TrialRecord
-from hf_ddp_ext.trials.scoring.messages import Measures
+from hf_ddp_ext.trials.scoring.score_messages import Measures
 from hf_ddp_ext.tuner.budget import Budget
 from hf_ddp_ext.tuner.plan import Assignment
 from hf_ddp_ext.tuner.reruns import Contest, Side
@@ -32,7 +32,7 @@ class FilePlan:
     """See `Plan` for each method. `earlier` has the values of `--start-from`."""
 
     def __init__(
-        self, setup: ScriptSetup, flags: Flags, budget: Budget, earlier: Sequence[Mapping[str, object]]
+        self, setup: ScriptSetup, flags: SearchFlags, budget: Budget, earlier: Sequence[Mapping[str, object]]
     ) -> None:
         self._setup = setup
         self._file = setup.file

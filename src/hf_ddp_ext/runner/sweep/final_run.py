@@ -15,12 +15,12 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.runner.agent.supervisor import Agent
 from hf_ddp_ext.runner.child.files import is_weights
 from hf_ddp_ext.runner.script.flags import Value
-from hf_ddp_ext.runner.sweep import changes, edits
+from hf_ddp_ext.runner.sweep import continuing, edits
 from hf_ddp_ext.runner.sweep.setup import ScriptSetup
-from hf_ddp_ext.runner.task import FileUse, FinalRun, Result
+from hf_ddp_ext.runner.task import ChildResult, FileUse, FinalRun
 from hf_ddp_ext.search.study.final_record import FinalRecord, stamp
 from hf_ddp_ext.search.study.records import StudyRecord
-from hf_ddp_ext.trials.scoring.messages import ScoreRequest
+from hf_ddp_ext.trials.scoring.score_messages import ScoreRequest
 from hf_ddp_ext.tuner.budget import Budget
 from hf_ddp_ext.tuner.referee import ScoringRecord
 
@@ -91,12 +91,12 @@ class FinalRunner:
         )
         return True
 
-    def _end(self, study: optuna.Study, result: Result) -> None:
+    def _end(self, study: optuna.Study, result: ChildResult) -> None:
         if result.report:
             tail = "\n".join(result.report.traceback.splitlines()[-20:])
             logger.error(f"{tail}\nThe final run has failed. {result.report.cause}".lstrip())
             return
-        changes.note_files(study, FileUse([], result.files.rewritten if result.files else []))
+        continuing.note_files(study, FileUse([], result.files.rewritten if result.files else []))
         record = FinalRecord.of(study)
         assert record is not None and result.score is not None
         record.has_ended = True

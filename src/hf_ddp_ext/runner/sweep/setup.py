@@ -20,7 +20,7 @@ from hf_ddp_ext.runner.script.source import Source
 from hf_ddp_ext.runner.sweep_file.command import for_shell
 from hf_ddp_ext.runner.sweep_file.file import SweepFile
 from hf_ddp_ext.runner.sweep_file.parameters import Choices
-from hf_ddp_ext.runner.task import FileUse, FinalRun, Findings, ProbeRun, Result, Task, TrialRun
+from hf_ddp_ext.runner.task import ChildResult, ChildTask, FileUse, FinalRun, Findings, ProbeRun, TrialRun
 from hf_ddp_ext.search.run import cut
 from hf_ddp_ext.tuner.budget import Budget
 
@@ -67,13 +67,15 @@ class ScriptSetup:
     """The script works out its accumulation from the number of ranks, so we must not raise it too."""
     needs_launcher: bool = field(default_factory=accelerate_config.shards)
 
-    def task(self, kind: ProbeRun | TrialRun | FinalRun, values: Mapping[str, Value], folder: str, size: int) -> Task:
+    def task(
+        self, kind: ProbeRun | TrialRun | FinalRun, values: Mapping[str, Value], folder: str, size: int
+    ) -> ChildTask:
         """Return a run on `size` ranks that has `folder` for its own."""
         command = self.file.command
         json_file = os.path.join(folder, "values.json")
         command.write_json(values, json_file)
         arguments = command.words(values, json_file)
-        task = Task(self.script, arguments, dict(values), kind, folder, self.study_dir, self.began, self.storage)
+        task = ChildTask(self.script, arguments, dict(values), kind, folder, self.study_dir, self.began, self.storage)
         task.given = list(command.given(values))
         if isinstance(kind, TrialRun) and kind.is_side_by_side and self.findings.has_output_flag:
             task.output_dir = os.path.join(folder, "trainer-0")
@@ -125,7 +127,7 @@ class Prober:
         """Return what the script makes of other values, or None if it fails with them."""
         return self._run(setup, ProbeRun(), setup.file.constants | dict(values), self._size).findings
 
-    def _probe_until_it_works(self, setup: ScriptSetup) -> Result:
+    def _probe_until_it_works(self, setup: ScriptSetup) -> ChildResult:
         attempts = [(*attempt, setup.needs_launcher) for attempt in _attempts(setup.file)]
         if self._size == 1 < setup.launch.ranks and not setup.needs_launcher:  # it may read RANK, or start a group
             attempts += [(values, withheld, True) for values, withheld, _ in attempts]
@@ -144,7 +146,7 @@ class Prober:
         tail = "\n".join(first.traceback.splitlines()[-20:])
         raise SetupError(f"{tail}\n{setup.script.name} does not get as far as train(). {first.cause}")
 
-    def _run(self, setup: ScriptSetup, probe: ProbeRun, values: Mapping[str, Value], size: int) -> Result:
+    def _run(self, setup: ScriptSetup, probe: ProbeRun, values: Mapping[str, Value], size: int) -> ChildResult:
         """The last group runs it, since a script that chooses a device by itself tends to choose the first one's."""
         members = cut([seat.host for seat in self._agent.seats], size)[-1]
         limit = min(self._trial_timeout or self._budget.seconds_left, self._budget.seconds_left)

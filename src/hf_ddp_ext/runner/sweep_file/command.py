@@ -16,7 +16,7 @@ from hf_ddp_ext.runner.script.flags import Value, as_text
 from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.sweep_file import launchers
 from hf_ddp_ext.runner.sweep_file.document import Section
-from hf_ddp_ext.runner.sweep_file.launchers import Launch
+from hf_ddp_ext.runner.sweep_file.launchers import LauncherSettings
 
 _MACROS = (
     *("${args}", "${args_no_boolean_flags}", "${args_no_hyphens}", "${args_no_equals}", "${args_json}"),
@@ -35,7 +35,7 @@ class Command:
     arguments: list[str] = field(default_factory=list)
     macro: str | None = None
     """With none, or with `${args}`, each value goes by the first route that the script has."""
-    launch: Launch = field(default_factory=Launch)
+    launch: LauncherSettings = field(default_factory=LauncherSettings)
     place: int = 0
     """Where the macro stood among the arguments."""
 

@@ -27,7 +27,7 @@ _VARIABLES = {
 
 
 @dataclass
-class Launch:
+class LauncherSettings:
     """What the words before the script ask for."""
 
     ranks: str | None = None
@@ -37,9 +37,9 @@ class Launch:
     """That of `accelerate launch`."""
 
 
-def take(words: list[str]) -> Launch:
+def take(words: list[str]) -> LauncherSettings:
     """Remove all words that stand before the script. A launcher's flag is applied, or refused by name."""
-    launch = Launch()
+    launch = LauncherSettings()
     launcher = None
     while words:
         start = [re.sub(r".*[/\\]", "", words[0]), *words[1:2]]
@@ -61,7 +61,7 @@ def take(words: list[str]) -> Launch:
     return launch
 
 
-def _take_flag(words: list[str], launcher: str, launch: Launch) -> None:
+def _take_flag(words: list[str], launcher: str, launch: LauncherSettings) -> None:
     flag, equals, value = words.pop(0).partition("=")
     name = flag.lstrip("-").replace("-", "_")
     if name == "cpu":

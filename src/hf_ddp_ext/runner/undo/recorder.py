@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from hf_ddp_ext.errors import SearchRefused
-from hf_ddp_ext.runner.undo import store
-from hf_ddp_ext.runner.undo.store import Entry, Marker, Stage, UndoList
+from hf_ddp_ext.runner.undo import undo_list
+from hf_ddp_ext.runner.undo.undo_list import ChangedPath, Marker, Stage, UndoList
 
 Change = Literal["replace", "edit", "unlink"]
 """A file is written anew, is changed in place, or only loses or gains its name."""
@@ -85,8 +85,8 @@ class Recorder:
             if change != "unlink":
                 _detach(Path(path), undo, keeps_content=change == "edit")
 
-    def _new_entry(self, undo: UndoList, path: str) -> Entry:
-        entry = Entry(undo.relative(path), "absent", self._writer.command)
+    def _new_entry(self, undo: UndoList, path: str) -> ChangedPath:
+        entry = ChangedPath(undo.relative(path), "absent", self._writer.command)
         if self._writer.keep_in is None:
             entry.was = "left to the final run"
         elif os.path.lexists(path):
@@ -113,7 +113,7 @@ class Recorder:
         entry = self._list_for(path).find(path)
         return entry is not None and entry.last_run == self._writer.run
 
-    def _refuse_another_commands(self, entry: Entry, path: str) -> None:
+    def _refuse_another_commands(self, entry: ChangedPath, path: str) -> None:
         """Two commands may both make a folder, which goes again only if it is empty."""
         if entry.command != self._writer.command and not os.path.isdir(path):
             raise SearchRefused(
@@ -154,13 +154,13 @@ def _set_aside(path: Path, undo: UndoList, original: Path, change: Change) -> No
         else:
             os.link(path, original, **{"follow_symlinks": False} if os.link in os.supports_follow_symlinks else {})
     except OSError:  # the disk has no hard links
-        store.copy_whole(path, original, undo)
+        undo_list.copy_whole(path, original, undo)
 
 
 def _detach(path: Path, undo: UndoList, keeps_content: bool) -> None:
     """Make sure that a write cannot reach an original through a hard link."""
     if path.is_file() and path.lstat().st_nlink > 1:
         if keeps_content:
-            store.copy_whole(path, path, undo)
+            undo_list.copy_whole(path, path, undo)
         else:
             path.unlink()

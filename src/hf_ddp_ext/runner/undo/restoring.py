@@ -11,9 +11,9 @@ from itertools import count
 from pathlib import Path
 
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.runner.undo import store
+from hf_ddp_ext.runner.undo import undo_list
 from hf_ddp_ext.runner.undo.recorder import Writer
-from hf_ddp_ext.runner.undo.store import Entry, Marker, UndoList
+from hf_ddp_ext.runner.undo.undo_list import ChangedPath, Marker, UndoList
 from hf_ddp_ext.search.study import jobs
 
 ORIGINALS = ".hf-ddp-originals"
@@ -100,19 +100,19 @@ def _restore_all(undo: UndoList, command: str, ended: Path | None, busy: set[str
         undo.drop(entry)
 
 
-def _is_new_folder(undo: UndoList, entry: Entry) -> bool:
+def _is_new_folder(undo: UndoList, entry: ChangedPath) -> bool:
     return entry.was == "absent" and undo.absolute(entry).is_dir()
 
 
-def _is_newer_work(path: Path, entry: Entry, command: str) -> bool:
+def _is_newer_work(path: Path, entry: ChangedPath, command: str) -> bool:
     """Tell whether a file has changed since the command that wrote it was killed."""
     if entry.command == command or not os.path.lexists(path) or stat.S_ISDIR(path.lstat().st_mode):
         return False
-    killed_at = max(store.touched_at(Path(marker)) for marker in entry.writers)
+    killed_at = max(undo_list.touched_at(Path(marker)) for marker in entry.writers)
     return max(path.lstat().st_mtime, path.lstat().st_ctime) > killed_at + _SLACK_S
 
 
-def _take_away(undo: UndoList, entry: Entry) -> None:
+def _take_away(undo: UndoList, entry: ChangedPath) -> None:
     """Move what a run has left at a path into its own folder."""
     path = undo.absolute(entry)
     original = undo.original_of(entry)
@@ -134,7 +134,7 @@ def _take_away(undo: UndoList, entry: Entry) -> None:
         path.unlink(missing_ok=True)
 
 
-def _bring_back(undo: UndoList, entry: Entry) -> None:
+def _bring_back(undo: UndoList, entry: ChangedPath) -> None:
     path = undo.absolute(entry)
     original = undo.original_of(entry)
     if entry.was == "folder" and not os.path.lexists(path):

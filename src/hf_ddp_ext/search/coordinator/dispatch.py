@@ -29,16 +29,16 @@ from hf_ddp_ext.search.halving.scheduler import Scheduler
 from hf_ddp_ext.search.halving.time_plan import TimePlan
 from hf_ddp_ext.search.halving.wave import Entry
 from hf_ddp_ext.search.messages import (
+    AskLater,
     Finding,
     NextTrial,
     Order,
-    Outcome,
     OwnRates,
     RungReached,
     Segment,
     StudyCall,
     TrialCall,
-    Wait,
+    TrialEnd,
 )
 from hf_ddp_ext.search.options import Options, directions_of
 from hf_ddp_ext.search.study import jobs, storage
@@ -123,7 +123,7 @@ class Coordinator:
     def close(self) -> None:
         with self._lock, suppress(Exception):  # the storage may be the reason for closing
             for group in list(self._running):
-                self._settle(group, Outcome("preempted"), "the job was stopped")
+                self._settle(group, TrialEnd("preempted"), "the job was stopped")
         self.recovery.close()
         self._progress.close()
 
@@ -166,7 +166,7 @@ class Coordinator:
 
     # Giving out trials.
 
-    def _next_trial(self, request: NextTrial) -> Order | Wait | None:
+    def _next_trial(self, request: NextTrial) -> Order | AskLater | None:
         group = request.group
         outcome = request.outcome
         try:
@@ -182,7 +182,7 @@ class Coordinator:
                 self.preempted |= self._job.preempted
                 work = None if self.failure or self.preempted else self.scheduler.next_segment(group)
                 if not isinstance(work, Entry):
-                    return work and Wait(self._changes, work.seconds)
+                    return work and AskLater(self._changes, work.seconds)
                 assert work.served is not None and work.groups is not None
                 segment = Segment(len(work.curve.scores), work.kept, self.scheduler.rules)
                 return self._start(work.served, request, work.groups, segment, work.seconds_spent)
@@ -191,12 +191,12 @@ class Coordinator:
             self._fail(Report.of_exception(place, error), error)
             return None
 
-    def _next_whole_trial(self, request: NextTrial) -> Order | Wait | None:
+    def _next_whole_trial(self, request: NextTrial) -> Order | AskLater | None:
         if not self.may_draw():
             return None
         plan = self._context.plan
         if plan and not self.study.get_trials(deepcopy=False, states=[TrialState.WAITING]) and not plan(self.study):
-            return Wait(self._changes) if self._running else None  # the running trials' scores may call for more
+            return AskLater(self._changes) if self._running else None  # the running trials' scores may call for more
         return self._start(self.serve(), request, [request.group])
 
     def _wake(self) -> None:
@@ -274,7 +274,7 @@ class Coordinator:
 
     # Recording how they end.
 
-    def _settle(self, group: int, outcome: Outcome, why: str = "preempted (SIGTERM)") -> None:
+    def _settle(self, group: int, outcome: TrialEnd, why: str = "preempted (SIGTERM)") -> None:
         running = self._running.pop(group)
         served = running.served
         number = running.served.trial.number
@@ -296,9 +296,9 @@ class Coordinator:
         self._call_back(ended)
 
     def prune(self, served: ServedTrial) -> None:
-        self._call_back(self._tell(served, Outcome("pruned")))
+        self._call_back(self._tell(served, TrialEnd("pruned")))
 
-    def _tell(self, served: ServedTrial, outcome: Outcome, why: str = "") -> FrozenTrial:
+    def _tell(self, served: ServedTrial, outcome: TrialEnd, why: str = "") -> FrozenTrial:
         """Record a trial as complete, pruned, failed or interrupted. A failure that is not caught ends the search."""
         trial = served.trial
         report = outcome.report

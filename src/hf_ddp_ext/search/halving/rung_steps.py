@@ -28,7 +28,7 @@ class _Rules(NamedTuple):
 _RULES = {2: _Rules(1, None), 3: _Rules(0, (4, 8, 16)), VERSION: _Rules(1 / 3, (8, 12, 16))}
 
 
-class Training(NamedTuple):
+class TrainingSchedule(NamedTuple):
     """What is known of a training before it begins."""
 
     total: int
@@ -38,7 +38,7 @@ class Training(NamedTuple):
     """`total` is then only a limit, often a generous one. The evaluations show better how long it is meant to be."""
 
 
-def place_rungs(training: Training, always_snap: bool = False, version: int = VERSION) -> list[int]:
+def place_rungs(training: TrainingSchedule, always_snap: bool = False, version: int = VERSION) -> list[int]:
     """Return the step of each rung. A rung moves to one of the user's evaluations if one is near."""
     total, warmup, evaluations, stops_early = training
     rules = _RULES[version]

@@ -16,7 +16,7 @@ from hf_ddp_ext.search.halving import promotion, wave
 from hf_ddp_ext.search.halving.promotion import Curve, Task
 from hf_ddp_ext.search.halving.time_plan import TimePlan
 from hf_ddp_ext.search.halving.wave import Entry, Wave
-from hf_ddp_ext.search.messages import RungReached, Verdict, Wait
+from hf_ddp_ext.search.messages import AskLater, RungReached, Verdict
 from hf_ddp_ext.search.study import folders
 from hf_ddp_ext.search.study.folders import PausedState
 from hf_ddp_ext.search.study.records import TrialRecord
@@ -71,7 +71,7 @@ class Scheduler:
 
     # Giving out work.
 
-    def next_segment(self, group: int) -> Entry | Wait | None:
+    def next_segment(self, group: int) -> Entry | AskLater | None:
         """Return a trial that this group must now run, with others if it says so. None ends the search."""
         self._idle.add(group)
         while current := self._wave or self._open_wave():
@@ -87,10 +87,10 @@ class Scheduler:
             for entry, count in sorted(due, key=lambda each: (each[1], each[0].last_group not in (None, group))):
                 block = range(group - group % count, group - group % count + count)
                 if entry.number is None:
-                    return Wait(seconds=0.01) if self._is_drawing() else self._begin(self._draw(current), block)
+                    return AskLater(seconds=0.01) if self._is_drawing() else self._begin(self._draw(current), block)
                 if self._idle.issuperset(block):
                     return self._begin(entry, block)
-            return Wait()
+            return AskLater()
         self._wake()
         return None
 

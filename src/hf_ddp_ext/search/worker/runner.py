@@ -10,7 +10,7 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.report import is_disk_full
 from hf_ddp_ext.search import compat, goals
 from hf_ddp_ext.search.goals import Goal
-from hf_ddp_ext.search.messages import Outcome
+from hf_ddp_ext.search.messages import TrialEnd
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial, PrunedTogether
 
 Objective = Callable[[ActiveTrial], object]
@@ -26,7 +26,7 @@ class TrialRunner:
         self.error: BaseException | None = None
         """The first error that this rank has raised and that ends the search."""
 
-    def run(self, active: ActiveTrial) -> Outcome:
+    def run(self, active: ActiveTrial) -> TrialEnd:
         """Collective within the group, and safe whatever fails where."""
         job = self._job
         job.position.step = None
@@ -47,39 +47,39 @@ class TrialRunner:
         outcome.key = active.order.key
         return outcome
 
-    def _attempt(self, active: ActiveTrial) -> Outcome:
+    def _attempt(self, active: ActiveTrial) -> TrialEnd:
         try:
             self._job.group.connect("the start of a trial")
             self._job.position.mark("the objective")
             with self._job.objective():
                 result = self._objective(active)
         except PrunedTogether:
-            return Outcome("paused" if active.has_paused else "pruned")
+            return TrialEnd("paused" if active.has_paused else "pruned")
         except Preempted:
-            return Outcome("preempted")
+            return TrialEnd("preempted")
         if active.has_paused:
-            return Outcome("paused")
+            return TrialEnd("paused")
         values = _as_values(result)
         if active.wants_goal and isinstance(values, list) and values:
             first = result[0] if isinstance(result, list | tuple) else result
             active.tell_goal(goals.of_value(first, active.evaluations()) if len(values) == 1 else Goal())
-        return Outcome("complete", values, best_checkpoint=active.best_checkpoint)
+        return TrialEnd("complete", values, best_checkpoint=active.best_checkpoint)
 
     def _verdict(self, error: BaseException) -> str:
         if isinstance(error, optuna.TrialPruned):
             return "pruned"
         return "caught" if isinstance(error, self._catch) and not ends_search(error) and _device_works() else "raise"
 
-    def _failed(self, active: ActiveTrial, error: BaseException) -> Outcome:
+    def _failed(self, active: ActiveTrial, error: BaseException) -> TrialEnd:
         report = self._job.fail(error, self._verdict(error))
         self._job.group.recover()
         if report.verdict == "raise":
             self.error = self.error or error
         if report.verdict == "preempted":
-            return Outcome("preempted")
+            return TrialEnd("preempted")
         if report.verdict == "pruned":
-            return Outcome("paused" if active.has_paused else "pruned")
-        return Outcome("failed", report=report)
+            return TrialEnd("paused" if active.has_paused else "pruned")
+        return TrialEnd("failed", report=report)
 
 
 def ends_search(error: BaseException) -> bool:

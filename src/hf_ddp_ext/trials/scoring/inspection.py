@@ -12,7 +12,7 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import calls, models, strategies
 from hf_ddp_ext.trials.checks import fingerprint
 from hf_ddp_ext.trials.scoring import evaluating, holdout, rows
-from hf_ddp_ext.trials.scoring.messages import TrainerFacts
+from hf_ddp_ext.trials.scoring.score_messages import TrainerFacts
 
 _ATTENTION_LAYERS = 4
 _LARGE_MODEL = 500_000_000

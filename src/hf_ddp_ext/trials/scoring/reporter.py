@@ -14,7 +14,7 @@ from hf_ddp_ext.search.metric import Metric
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial, PrunedTogether
 from hf_ddp_ext.trials.pruning import MetricPruner
 from hf_ddp_ext.trials.scoring import evaluating, rows
-from hf_ddp_ext.trials.scoring.messages import Measures, ScoreRequest
+from hf_ddp_ext.trials.scoring.score_messages import Measures, ScoreRequest
 
 _LOOKS = (1 / 4, 1 / 2)
 _MOST_POINTS = 50

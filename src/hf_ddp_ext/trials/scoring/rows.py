@@ -12,7 +12,7 @@ from transformers.trainer_utils import has_length
 from hf_ddp_ext.trainer.compat.loaders import Loader
 from hf_ddp_ext.trials.checks import row_hashes
 from hf_ddp_ext.trials.checks.row_hashes import Hashes, RowHashes
-from hf_ddp_ext.trials.scoring.messages import Validation
+from hf_ddp_ext.trials.scoring.score_messages import Validation
 
 _VALUES_OF_A_TENSOR = 64
 _TOKENS_COMPARED = 2000

@@ -19,8 +19,8 @@ from hf_ddp_ext.trainer.evaluation.metrics import Metrics
 from hf_ddp_ext.trials import scores
 from hf_ddp_ext.trials.scoring import evaluating, holdout, rows, seeds, trainings
 from hf_ddp_ext.trials.scoring.evaluating import Evaluated
-from hf_ddp_ext.trials.scoring.messages import Measures, Score, ScoreRequest, Validation
 from hf_ddp_ext.trials.scoring.reporter import Reporter, trial_log, why_missing
+from hf_ddp_ext.trials.scoring.score_messages import Measures, Score, ScoreRequest, Validation
 from hf_ddp_ext.trials.scoring.trainings import Rows, Training
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.trials.scoring.messages import ScoreRequest
+from hf_ddp_ext.trials.scoring.score_messages import ScoreRequest
 
 if TYPE_CHECKING:
     from transformers import Trainer

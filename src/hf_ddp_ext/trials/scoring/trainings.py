@@ -10,7 +10,7 @@ from hf_ddp_ext.trainer.compat.loaders import Loader
 from hf_ddp_ext.trainer.evaluation.metrics import Metrics
 from hf_ddp_ext.trials.checks.row_hashes import RowHashes
 from hf_ddp_ext.trials.scoring import rows
-from hf_ddp_ext.trials.scoring.messages import Validation
+from hf_ddp_ext.trials.scoring.score_messages import Validation
 
 
 class Rows:

@@ -8,8 +8,8 @@ from pathlib import Path
 import optuna
 
 from hf_ddp_ext.cli.study import status
-from hf_ddp_ext.cli.study.errors import UsageError
 from hf_ddp_ext.cli.study.summary import Summary
+from hf_ddp_ext.cli.study.usage import UsageError
 from hf_ddp_ext.search.study.describe import PAGE_MARK, printable
 
 # The browser itself then refuses any request that the page might make.

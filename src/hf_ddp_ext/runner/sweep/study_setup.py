@@ -11,8 +11,8 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.runner.sweep import changes, record
-from hf_ddp_ext.runner.sweep.flags import Flags
+from hf_ddp_ext.runner.sweep import continuing, record
+from hf_ddp_ext.runner.sweep.search_flags import SearchFlags
 from hf_ddp_ext.runner.sweep.setup import ScriptSetup
 from hf_ddp_ext.search.coordinator.progress import quiet_optuna
 from hf_ddp_ext.search.options import Options, directions_of
@@ -24,7 +24,7 @@ from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
 _TAKEN_FROM_EARLIER = 3
 
 
-def open_study(setups: Sequence[ScriptSetup], flags: Flags, progress: Callable[[], None]) -> optuna.Study:
+def open_study(setups: Sequence[ScriptSetup], flags: SearchFlags, progress: Callable[[], None]) -> optuna.Study:
     """Raise SetupError if the study cannot be opened, or was made by another command."""
     setup = setups[0]
     file = setup.file
@@ -35,8 +35,8 @@ def open_study(setups: Sequence[ScriptSetup], flags: Flags, progress: Callable[[
         directory.prepare(Path(setup.study_dir), flags.storage, flags.study_name or file.name)
         with quiet_optuna():
             study = storage.open_study(options, progress, checks_direction=False)
-            is_unfit = changes.with_other_values(study, file) or directions_of(study) != [file.metric.goal]
-            if is_unfit and changes.has_only_false_starts(study):
+            is_unfit = continuing.with_other_values(study, file) or directions_of(study) != [file.metric.goal]
+            if is_unfit and continuing.has_only_false_starts(study):
                 logger.info("The search has changed and no trial has worked, so the study begins again.")
                 holder = place if "://" in place else journal(options.storage)
                 optuna.delete_study(study_name=study.study_name, storage=holder)
@@ -44,7 +44,7 @@ def open_study(setups: Sequence[ScriptSetup], flags: Flags, progress: Callable[[
         _migrate(study, setup)
     except (ValueError, OSError, ImportError, SQLAlchemyError) as error:
         raise SetupError(f"The study cannot be opened. {error} (The flags are --storage and --study-name.)") from None
-    changes.check(study, setups, flags.allow_changes)
+    continuing.check(study, setups, flags.allow_changes)
     if StudyRecord.of(study).no_winner:
         StudyRecord.update(study, no_winner=None)
     where = "its database" if "://" in place else shown_path(Path(place))  # a URL may hold a password
@@ -59,8 +59,10 @@ def _migrate(study: optuna.Study, setup: ScriptSetup) -> None:
     if stored.get("version", record.FORMAT_VERSION) == record.FORMAT_VERSION:
         return
     if isinstance(stored["setup"], dict):  # format 1 has one digest of all flags, which cannot be compared
-        flags = {name: {changes.FLAG: digest} for name, digest in stored["setup"].items()}
-        digests.store(study, flags | {path: {changes.FILE: digest} for path, digest in stored.get("files", {}).items()})
+        flags = {name: {continuing.FLAG: digest} for name, digest in stored["setup"].items()}
+        digests.store(
+            study, flags | {path: {continuing.FILE: digest} for path, digest in stored.get("files", {}).items()}
+        )
     for trial in study.get_trials(deepcopy=False):
         own = TrialRecord.of(trial)
         if not trial.state.is_finished() or own.replaced:

@@ -26,7 +26,7 @@ Stage = Literal["preparing", "writing before training", "training", "writing res
 
 
 @dataclass
-class Entry:
+class ChangedPath:
     """What one path was before the first run changed it."""
 
     path: str
@@ -130,22 +130,22 @@ class UndoList:
             str(Path(path).relative_to(self.folder.parent)) if Path(path).is_relative_to(self.folder.parent) else path
         )
 
-    def absolute(self, entry: Entry) -> Path:
+    def absolute(self, entry: ChangedPath) -> Path:
         return self.folder.parent / entry.path
 
-    def original_of(self, entry: Entry) -> Path:
+    def original_of(self, entry: ChangedPath) -> Path:
         return self._file(entry.path, "original")
 
-    def find(self, path: str) -> Entry | None:
+    def find(self, path: str) -> ChangedPath | None:
         return _read_entry(self._file(self.relative(path), "entry"))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ChangedPath]:
         return [entry for file in self.folder.glob("*.entry") if (entry := _read_entry(file))]
 
-    def save(self, entry: Entry) -> None:
+    def save(self, entry: ChangedPath) -> None:
         write_whole(self._file(entry.path, "entry"), json.dumps(asdict(entry)))
 
-    def drop(self, entry: Entry) -> None:
+    def drop(self, entry: ChangedPath) -> None:
         self._file(entry.path, "entry").unlink(missing_ok=True)
 
     def _file(self, name: str, kind: str) -> Path:
@@ -166,14 +166,14 @@ class UndoList:
         return {file: UndoList(Path(json.loads(file.read_bytes()))) for file in self.folder.glob("*.pointer")}
 
 
-def _read_entry(file: Path) -> Entry | None:
+def _read_entry(file: Path) -> ChangedPath | None:
     try:
         stored = json.loads(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
     if stored["version"] > FORMAT_VERSION:
         raise SetupError(f"{file.parent} was written by a newer hf_ddp_ext. Upgrade, to get the files in it back.")
-    return Entry(**stored)
+    return ChangedPath(**stored)
 
 
 def touched_at(path: Path) -> float:

@@ -22,10 +22,10 @@ from hf_ddp_ext.runner.agent import environment
 from hf_ddp_ext.runner.agent.supervisor import Agent
 from hf_ddp_ext.runner.child import refusals
 from hf_ddp_ext.runner.script.source import Source
-from hf_ddp_ext.runner.sweep import changes, final_run, further, guards, names, opening
+from hf_ddp_ext.runner.sweep import continuing, final_run, further, guards, names, study_setup
 from hf_ddp_ext.runner.sweep.file_plan import FilePlan
-from hf_ddp_ext.runner.sweep.flags import Flags
 from hf_ddp_ext.runner.sweep.record import FirstFailures
+from hf_ddp_ext.runner.sweep.search_flags import SearchFlags
 from hf_ddp_ext.runner.sweep.setup import Launch, Prober, ScriptSetup
 from hf_ddp_ext.runner.sweep_file.command import for_shell
 from hf_ddp_ext.runner.task import TrialRun
@@ -35,7 +35,7 @@ from hf_ddp_ext.search.study import results
 from hf_ddp_ext.search.study.describe import best_trials, printable, shown_path
 from hf_ddp_ext.search.study.records import StudyRecord
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused, PrunedTogether
-from hf_ddp_ext.trials.scoring.messages import Score, ScoreRequest, Shape
+from hf_ddp_ext.trials.scoring.score_messages import Score, ScoreRequest, Shape
 from hf_ddp_ext.tuner import result
 from hf_ddp_ext.tuner.plan import Assignment, Plan, TunerPlan
 from hf_ddp_ext.tuner.referee import ScoringRecord
@@ -48,7 +48,9 @@ UNEXPECTED_EXIT_CODE = 3
 class ScriptCommand:
     """One agent's part of a command. `compare` has two setups. Only rank 0 has the study."""
 
-    def __init__(self, setups: Sequence[ScriptSetup], flags: Flags, earlier: Sequence[Mapping[str, object]]) -> None:
+    def __init__(
+        self, setups: Sequence[ScriptSetup], flags: SearchFlags, earlier: Sequence[Mapping[str, object]]
+    ) -> None:
         """`earlier` has the values of `--start-from`."""
         self._setups = setups
         self._setup = setups[0]
@@ -149,7 +151,7 @@ class ScriptCommand:
 
     def _open(self) -> list[str]:
         """On rank 0: open the study, and return the names of the rates that it has been tuning."""
-        self._study = study = opening.open_study(self._setups, self._flags, self._job.progress)
+        self._study = study = study_setup.open_study(self._setups, self._flags, self._job.progress)
         self._refuse_resuming()
         for name in result.FILES:
             Path(self._setup.study_dir, name).unlink(missing_ok=True)
@@ -208,7 +210,7 @@ class ScriptCommand:
         options.keep_checkpoints = "best" if keeps == "best" else "all"
         context = SearchContext(has_table=True)
         if study:
-            context.serve = lambda asking, request: changes.note_files(study, request)  # type: ignore[arg-type]
+            context.serve = lambda asking, request: continuing.note_files(study, request)  # type: ignore[arg-type]
             options.callbacks = [guards.show_failure, self._failures, partial(guards.refuse_if_all_alike, self._file)]
             left = plan.arrange(study, options, context)
             if keeps != "none":
@@ -259,7 +261,7 @@ class ScriptCommand:
         guards.refuse_if_all_alike(self._file, study, None)
         if self._file.searched and (failures.has_stopped or (failures.trials and not best_trials(study))):
             failures.forgive(study)
-            also = "" if changes.has_only_false_starts(study) else " If you change a list, also pass --study-name."
+            also = "" if continuing.has_only_false_starts(study) else " If you change a list, also pass --study-name."
             logger.error(
                 f"The sweep has stopped, because this command's first {len(failures.trials)} trial(s) all failed. They "
                 f"do not count toward run_cap or the grid. Correct the error above, and run the command again.{also}"

@@ -7,7 +7,7 @@ from hf_ddp_ext.tuner.budget import DEFAULT_TRAININGS, USUAL_SEEDS, Budget
 
 
 @dataclass
-class Flags:
+class SearchFlags:
     """docs/reference.md describes each."""
 
     storage: str | None = None

@@ -16,7 +16,7 @@ from hf_ddp_ext.runner.child.files import RunFiles
 from hf_ddp_ext.runner.child.scope import Scope
 from hf_ddp_ext.runner.script import hooks, routes
 from hf_ddp_ext.runner.script.routes import Routes
-from hf_ddp_ext.runner.task import FileUse, FinalRun, ProbeRun, Result, Surroundings, Task
+from hf_ddp_ext.runner.task import ChildResult, ChildTask, FileUse, FinalRun, ProbeRun, Surroundings
 from hf_ddp_ext.search.worker import hub_lookups
 
 if TYPE_CHECKING:
@@ -32,14 +32,14 @@ _OWN_FLAGS = ("--nproc-per-node", "--count", "--ranks-per-trial", "--scheduler",
 class Ending(Protocol):
     """The two ways to end a run where the script stands."""
 
-    def finish(self, result: Result) -> NoReturn: ...
+    def finish(self, result: ChildResult) -> NoReturn: ...
     def refuse(self, error: Exception) -> NoReturn: ...
 
 
 class Run:
     """Runs the script with its values, and hears of its files and its trainings."""
 
-    def __init__(self, task: Task, surroundings: Surroundings, ending: Ending) -> None:
+    def __init__(self, task: ChildTask, surroundings: Surroundings, ending: Ending) -> None:
         self._task = task
         self._ending = ending
         self._pid = os.getpid()
@@ -73,7 +73,7 @@ class Run:
     def _meet_arguments(self, args: "TrainingArguments") -> None:
         self._files.scope.add_output_dir(str(args.output_dir or "trainer_output"))
 
-    def execute(self) -> Result:
+    def execute(self) -> ChildResult:
         """Raise what the script raised, unless that was a normal exit."""
         raise NotImplementedError
 
@@ -84,7 +84,7 @@ class Run:
             if stop.code:
                 raise
 
-    def after_exit_handlers(self, result: Result) -> None:
+    def after_exit_handlers(self, result: ChildResult) -> None:
         """Complete the result with what is known only at the very end."""
         result.files = FileUse(self._files.inputs(), self._files.rewritten())
 
