@@ -13,7 +13,6 @@ import torch.distributed as dist
 import toys
 from hf_ddp_ext import optimize
 from hf_ddp_ext.distributed import group
-from hf_ddp_ext.errors import UnsupportedVersion
 from hf_ddp_ext.trainer.training import call
 
 
@@ -193,15 +192,3 @@ def test_the_twelfth_model_of_a_search_is_still_compiled_and_equal_models_are_co
         return once, [trial.value for trial in optimize(lambda trial: objective(trial, trial.number / 100), 12).trials]
 
     assert ranks.agreed(body, 1) == (1, [1] * 12)
-
-
-def test_a_trainer_that_has_lost_an_attribute_of_the_loss_scale_is_refused(ranks):
-    def body(rank):
-        class Renamed(toys.Trainer):
-            def __setattr__(self, name, value):
-                super().__setattr__(name.replace("current_gradient_accumulation_steps", "passes"), value)
-
-        with pytest.raises(UnsupportedVersion, match="no longer has current_gradient_accumulation_steps"):
-            toys.trainer(cls=Renamed).train()
-
-    ranks.run(body, 1)

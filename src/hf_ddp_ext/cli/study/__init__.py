@@ -36,10 +36,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(words: list[str]) -> int:
-    args = _parser().parse_args(words)
-    if args.action == "add" and re.fullmatch(r"[\w.-]+=.*", args.storage or "") and not Path(args.storage).exists():
-        args.values.insert(0, args.storage)
-        args.storage = None
+    parser = _parser()
+    args, rest = parser.parse_known_args(words)
+    if rest and (args.action != "add" or rest[0].startswith("-")):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if args.action == "add":  # argparse cannot tell an optional storage from the first value
+        first, *others = filter(None, [args.storage, *args.values, *rest])
+        is_value = re.fullmatch(r"[\w.-]+=.*", first) and not Path(first).exists()
+        args.storage, args.values = (None, [first, *others]) if is_value else (first, others)
+        if not args.values:
+            parser.error("the following arguments are required: NAME=VALUE")
     from hf_ddp_ext.cli.study import html_report, opening, status, steering
 
     if isinstance(sys.stdout, io.TextIOWrapper):
