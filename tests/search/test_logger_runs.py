@@ -64,7 +64,8 @@ wandb.agent(wandb.sweep({"method": "random"}), main, count=50)
     text = sweeps.grid({"step_size": [0.001, 0.2]}, metric={"name": "quality", "goal": "maximize"})
     assert "step_size  goes to wandb.config" in sweeps.sweep_script(ranks, script, text=text, env=OFFLINE)
     study = sweeps.study(ranks)
-    assert study.best_params == {"step_size": 0.2} and study.best_value < 0 and len(runs_in(ranks.folder, "wandb")) == 2
+    assert study.best_params == {"step_size": 0.2} and study.best_value < 0
+    assert len(runs_in(ranks.folder, "wandb")) == 3  # two trials and the final run
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.session import TrainerSession
 from hf_ddp_ext.trainer.strategies import Strategy
 from hf_ddp_ext.trials import cleanup, trial_arguments
+from hf_ddp_ext.trials.checks import fingerprint
 from hf_ddp_ext.trials.trial_arguments import TrialValues
 
 FORMAT_VERSION = 1
@@ -105,7 +106,7 @@ def load(trainer: Trainer, job: Job, trial: FrozenTrial, apply: Callable[[Patche
         values = apply(patcher)
         why = _load(strategies.choose(trainer, job.group), record)
     # A layer may hold the number of its rank, so one rank that builds the same is enough.
-    if not (why or job.group.any("the best trial's weights", [not digests.differ(record.built, values.built)])[0]):
+    if not (why or job.group.any("the best trial's weights", [_is_as_trained(trainer, record, values.built)])[0]):
         why = "were trained in a model with other layers or settings than model_init now builds from the same values"
     if why:
         cleanup.free_model(trainer, job.group)
@@ -193,6 +194,11 @@ def _last_checkpoints(root: Path, record: TrialRecord) -> list[Path]:
             if state["global_step"] >= state["max_steps"]:
                 found.append(path)
     return found
+
+
+def _is_as_trained(trainer: Trainer, record: TrialRecord, built: digests.Digests) -> bool:
+    """A frozen weight that `model_init` draws anew may have come back with a checkpoint."""
+    return not digests.differ(record.built, built) or record.built == fingerprint.of_built_model(trainer.model)
 
 
 def _read(path: Path) -> dict[str, Any] | None:
