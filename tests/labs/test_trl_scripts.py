@@ -47,8 +47,8 @@ def on_two_ranks(ranks, command, *words):
 def test_a_trial_has_the_score_of_its_command_run_alone(ranks, kind):
     lab.need_modules("trl", "peft")
     save_tiny(toys.language_model(), ranks.folder / "tiny")
-    for split, count in (("train", 24), ("test", 7)):
-        rows(kind, count).to_json(ranks.folder / "data" / f"{split}.jsonl")
+    for split, places in (("train", range(24)), ("test", range(24, 31))):
+        rows(kind, 31).select(places).to_json(ranks.folder / "data" / f"{split}.jsonl")
     space = {"learning_rate": [0.01, 0.05] if IS_FULL else [0.05], "lora_r": [2, 4]}
     space |= {"beta": [0.1, 0.5] if IS_FULL else [0.5]} if kind == "DPO" else {}
     parameters = {name: {"values": values} for name, values in space.items()}

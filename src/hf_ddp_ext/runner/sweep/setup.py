@@ -115,13 +115,13 @@ class Prober:
         assert result.findings is not None
         setup.findings = result.findings
         setup.files = result.files
-        for own in setup.findings.own.values():  # what is given to every run counts as the script's own
-            own.update({name: value for name, value in setup.file.constants.items() if name in own})
         if self._size < setup.launch.ranks and any(map(_WORLD_SIZE.search, Source(setup.script).words())):
             values, withheld = next(_attempts(setup.file))
             whole = self._run(setup, ProbeRun(withheld), values, setup.launch.ranks).findings
             if whole is not None:
                 _compare_with_whole_job(setup, whole, setup.launch.ranks // self._size)
+        for own in setup.findings.own.values():  # what is given to every run counts as the script's own
+            own.update({name: value for name, value in setup.file.constants.items() if name in own})
 
     def with_values(self, setup: ScriptSetup, values: Mapping[str, Value]) -> Findings | None:
         """Return what the script makes of other values, or None if it fails with them."""
