@@ -142,6 +142,8 @@ def test_a_live_jobs_trial_is_left_alone(ranks, same_host):
 def test_killing_a_search_at_20_random_moments_loses_no_finished_trial(ranks):
     draw, finished, options = random.Random(0), {}, {"n_trials": None, "max_trials": None}
     journal = ranks.folder / "study.log"
+    # On a busy machine, no job may live long enough to finish a trial.
+    ranks.run(lambda rank: studies.search(rank, "study.log", n_trials=1, max_trials=None))
     for _ in range(20):
         size = journal.stat().st_size if journal.exists() else 0
 
