@@ -33,7 +33,8 @@ def noting(called, name, original, *args, **kwargs):
 def test_each_row_of_the_patch_table_names_one_function(name):
     module, *path = name.split(".")
     package = Path(patches.__file__).parent
-    files = [file.relative_to(package.parent).with_suffix("") for file in package.rglob(f"{module}.py")]
+    files = [file for file in package.rglob(f"{module}.py") if path[0] in file.read_text(encoding="utf-8")]
+    files = [file.relative_to(package.parent).with_suffix("") for file in files]
     found = [
         reduce(lambda owner, part: getattr(owner, part, None), path, import_module(".".join(file.parts)))
         for file in files
