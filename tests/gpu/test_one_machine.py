@@ -112,9 +112,10 @@ def test_tune_with_no_launcher(ranks, record_property, parallel):
     sweeps.command(ranks, ["tune", f"--parallel={parallel}", "train.py"], parallel, deadline=400)
     result = sweeps.result_of(ranks, "train")
     cards = int((ranks.folder / "hf-ddp-studies/train/run-0/output.log").read_text().split("CARDS")[1].split()[0])
-    record_property("figure", f"{cards} card(s) a trial, rate {result['values'].get('learning_rate')}")
+    record_property("figure", f"{cards} card(s) a trial, verdict {result['verdict']['outcome']}")
     assert cards == max(min(1, torch.cuda.device_count()), torch.cuda.device_count() // parallel)
-    assert result["final_score"] == close_to(result["sides"]["best"]["scores"][0], 1e-4)
+    advised = result["sides"]["best" if result["values"] else "baseline"]
+    assert result["final_score"] == close_to(advised["scores"][0], 1e-4)
     assert result["model"] == "final"
 
 
