@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import sweeps
@@ -41,4 +42,5 @@ def test_a_tutorial_is_tuned_unedited_and_its_files_are_those_of_the_advice(rank
     assert found["model"] == "final"
     if found["final_score"] is not None and "other validation rows" not in output and script.stem not in UNSEEDED:
         assert found["final_score"] == toys.close_to(side["scores"][0], 1e-4)
-    assert all(weights.isfinite().all() for weights in load_file(next(folder.glob("final/*.safetensors"))).values())
+    (saved,) = [*map(load_file, folder.glob("final/*.safetensors")), *map(torch.load, folder.glob("final/*.pt"))]
+    assert all(weights.isfinite().all() for weights in saved.values())
