@@ -6,7 +6,6 @@ python benchmarks/by_length.py BANKING77_FOLDER
 import argparse
 import statistics
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -19,24 +18,8 @@ WARM_UP_STEPS = 2
 
 def train(data: Path, folder: str) -> tuple[float, float]:
     """Return the mean wall and CPU seconds of a step."""
-    import transformers
-
-    clocks: list[tuple[float, float]] = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *args: object, **kwargs: object) -> None:
-            clocks.append((time.perf_counter(), time.process_time()))
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(shared.ENCODER)
     settings = {"max_steps": WARM_UP_STEPS + STEPS, "per_device_train_batch_size": 16}
-    trainer = transformers.Trainer(
-        transformers.AutoModelForSequenceClassification.from_pretrained(shared.ENCODER, num_labels=10),
-        **shared.setup(True, output_dir=folder, **settings),
-        train_dataset=shared.intents(data / "train.csv", 384, tokenizer),
-        processing_class=tokenizer,
-    )
-    trainer.add_callback(Clock())
-    trainer.train()
+    clocks = shared.clocks_of_steps(True, data, output_dir=folder, **settings)
     first, last = clocks[WARM_UP_STEPS - 1], clocks[-1]
     return (last[0] - first[0]) / STEPS, (last[1] - first[1]) / STEPS
 

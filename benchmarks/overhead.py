@@ -20,24 +20,8 @@ import shared
 
 def step(ours: bool, data: Path, folder: Path) -> float:
     """The median seconds of a MiniLM step, with 8 rows on each rank."""
-    import transformers
-
-    ends: list[float] = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *args: object, **kwargs: object) -> None:
-            ends.append(time.perf_counter())
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(shared.ENCODER)
-    trainer = transformers.Trainer(
-        transformers.AutoModelForSequenceClassification.from_pretrained(shared.ENCODER, num_labels=10),
-        **shared.setup(ours, output_dir=str(folder), max_steps=24, per_device_train_batch_size=8),
-        train_dataset=shared.intents(data / "train.csv", 384, tokenizer),
-        processing_class=tokenizer,
-    )
-    trainer.add_callback(Clock())
-    trainer.train()
-    return statistics.median(after - before for before, after in pairwise(ends[3:]))
+    clocks = shared.clocks_of_steps(ours, data, output_dir=str(folder), max_steps=24, per_device_train_batch_size=8)
+    return statistics.median(after - before for (before, _), (after, _) in pairwise(clocks[3:]))
 
 
 def predict(ours: bool, data: Path, folder: Path) -> float:

@@ -60,3 +60,25 @@ def setup(ours: bool, seq2seq: bool = False, **settings: Any) -> dict[str, Any]:
 
     kind = hf_ddp_ext.DDPSeq2SeqTrainingArguments if seq2seq else hf_ddp_ext.DDPTrainingArguments
     return {"args": kind(**settings), "callbacks": [hf_ddp_ext.DDPCallback()]}
+
+
+def clocks_of_steps(ours: bool, data: Path, **settings: Any) -> list[tuple[float, float]]:
+    """Train MiniLM on Banking77, and return the wall and CPU clocks at the end of each step."""
+    import transformers
+
+    clocks: list[tuple[float, float]] = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *args: object, **kwargs: object) -> None:
+            clocks.append((time.perf_counter(), time.process_time()))
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
+    trainer = transformers.Trainer(
+        transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=10),
+        **setup(ours, **settings),
+        train_dataset=intents(data / "train.csv", 384, tokenizer),
+        processing_class=tokenizer,
+    )
+    trainer.add_callback(Clock())
+    trainer.train()
+    return clocks

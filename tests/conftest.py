@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -17,6 +19,8 @@ def pytest_collection_modifyitems(items):
             if item.function in seen:
                 item.add_marker(pytest.mark.slow)
             seen.add(item.function)
+        if (cases := item.get_closest_marker("long_cases")) and re.search(cases.args[0], item.callspec.id):
+            item.add_marker(pytest.mark.long)
 
 
 def pytest_runtest_setup(item):

@@ -120,7 +120,9 @@ accelerate.notebook_launcher(work, num_processes=2, use_port=str(free_port()))
 def in_a_kernel(folder, *cells):
     nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    nbclient.NotebookClient(notebook, timeout=400, resources={"metadata": {"path": str(folder)}}).execute()
+    # The kernel sends text at intervals, so the number of pieces would depend on the clock.
+    place = {"metadata": {"path": str(folder)}}
+    nbclient.NotebookClient(notebook, timeout=400, resources=place, coalesce_streams=True).execute()
     return notebook.cells[-1].outputs
 
 
@@ -132,7 +134,8 @@ def test_in_a_real_kernel_there_is_one_table_and_the_result_has_a_plot(tmp_path)
     assert sum("<table" in page for page in pages) == 1
     assert "better than yours" in pages[-1]
     assert pages[-1].count("<circle") >= 3
-    assert len(outputs) <= 8
+    assert len(outputs) <= 4
+    assert sum(output.get("text", "").count("\n") for output in outputs) <= 12
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hf_ddp_ext.distributed.concat import all_gather_concat
+from hf_ddp_ext.distributed.ragged import all_gather_concat
 from hf_ddp_ext.monitor import job as jobs
 
 

@@ -14,8 +14,8 @@ from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.search.context import SearchContext
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.metric import Metric
+from hf_ddp_ext.search.on_each_rank import Search
 from hf_ddp_ext.search.options import Options
-from hf_ddp_ext.search.run import Search
 from hf_ddp_ext.search.study import folders, results
 from hf_ddp_ext.search.study.describe import best_trials, shown_path
 from hf_ddp_ext.search.study.records import StudyRecord
@@ -97,7 +97,7 @@ def on_rank_0(job: Job, action: Callable[..., T], *args: object) -> T:
 
 
 class Experiment:
-    """All of its methods are collective. Only rank 0 has the study.
+    """Runs the trials of a plan, and then the verdict. Its methods are collective, and only rank 0 has the study.
 
     `requests` has the usual `ScoreRequest` of each script, and `options` those that the search and the verdict share.
     """
@@ -116,7 +116,7 @@ class Experiment:
         """Each run's checkpoints go as soon as it has ended."""
 
     def search(self, study: optuna.Study | None, options: Options, context: SearchContext) -> optuna.Study:
-        """`options` and `context` have been arranged by the plan. Every rank returns the study, or a copy of it."""
+        """Run the trials as the plan has arranged them. Every rank returns the study, or a copy of it."""
         options.study = study
         self._serve(study, context)
         search = Search(self._job, options)
@@ -128,7 +128,7 @@ class Experiment:
         return replace(self._options)
 
     def _serve(self, study: optuna.Study | None, context: SearchContext) -> None:
-        """The referee answers the requests about scores, and the caller's own function any others."""
+        """Let the referee answer the requests about scores, and the caller's own function any others."""
         if study is None:
             return
         referee = Referee(study)
@@ -205,6 +205,6 @@ class Experiment:
 
 
 def shape_key(assignment: Assignment) -> str:
-    """Runs have one shape unless a switch differs between them, since that may open another part of the script."""
+    """Return a key for the runs that take one path through the script. Another switch may open another part of it."""
     switches = {name: value for name, value in assignment.values.items() if isinstance(value, bool | str | None)}
     return f"{assignment.script} {zlib.crc32(ascii(sorted(switches.items())).encode()):08x}"

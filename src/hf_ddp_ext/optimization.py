@@ -13,8 +13,8 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.patching import apply_for_good, when_imported
 from hf_ddp_ext.ray import worker
+from hf_ddp_ext.search.on_each_rank import Search
 from hf_ddp_ext.search.options import Options
-from hf_ddp_ext.search.run import Search
 from hf_ddp_ext.search.study.results import best_runs, findings, why_none_succeeded
 from hf_ddp_ext.search.worker import hub_lookups
 from hf_ddp_ext.trials.checks.input_check import InputCheck

@@ -264,7 +264,7 @@ def _scale_own_optimizer(trainer: Trainer, factor: float) -> None:
 
 
 def _digest_of_code(function: Callable[..., object]) -> dict[str, str]:
-    """A comment changes nothing in it, and another version of Python is not compared."""
+    """Return a digest that no comment changes, and that is compared only within one version of Python."""
     if (code := getattr(function, "__code__", None)) is None:
         return {}
     constants = [each for each in code.co_consts if isinstance(each, int | float | str) and each != function.__doc__]

@@ -69,6 +69,7 @@ def test_the_self_test_passes(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_self_test_shows_a_planted_fault_in_its_row(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"

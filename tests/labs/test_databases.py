@@ -46,6 +46,7 @@ def postgres():
             server.wait(60)
 
 
+@pytest.mark.long
 def test_a_killed_search_goes_on_from_postgres(ranks, postgres):
     studies.survives_a_kill(ranks, postgres)
     succeed([*HF_DDP, "study", "add", postgres, "learning_rate=0.05"], ranks.folder)

@@ -176,6 +176,7 @@ def test_notebook_launcher(ranks):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
 def test_a_new_environment_outside_the_checkout(tmp_path, source):
     lab.need_programs("git")
     python = tmp_path / "env" / "bin" / "python"

@@ -65,6 +65,7 @@ def all_fail(nodes, *words, code=1):
 
 
 @pytest.mark.parametrize("job", ["search", "parallel"])
+@pytest.mark.long_cases("search")
 def test_a_search_on_two_hosts_needs_no_interface(hosts, job):
     nodes = [hosts.launch(index, SCRIPT, job, per_node=2, limit=120) for index in range(2)]
     assert [node.wait(240) for node in nodes] == [0, 0], nodes[0].output + nodes[1].output
@@ -99,6 +100,7 @@ def test_the_master_port_is_dropped(hosts):
 
 
 @pytest.mark.parametrize(("tool", "job", "code"), [("launch", [SCRIPT, "train"], 1), ("doctor", [], 3)])
+@pytest.mark.long_cases("doctor")
 def test_only_the_master_port_is_open(hosts, tool, job, code):
     hosts.drop(0, "tcp dport != 29500 tcp flags == syn")
     nodes = [hosts.launch(index, *job, tool=tool) for index in range(2)]

@@ -52,6 +52,7 @@ def folder(ranks):
 
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "Reward", "SentenceTransformer"])
+@pytest.mark.long_cases("KTO|Reward")
 def test_it_trains_as_in_stock_and_evaluates_any_number_of_rows(ranks, folder, kind):
     def body(rank):
         results = []
@@ -91,6 +92,7 @@ def evaluate_policy(kind, folder, size, generations, stream=False):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.long_cases("1|2")
 def test_their_own_metrics_are_exact_or_else_stocks(ranks, folder, count):
     exact = {"SFT": ["mean_token_accuracy", "entropy"], "DPO": ["rewards/margins", "logps/chosen"]}
     exact["Reward"] = ["accuracy", "margin"]
@@ -154,6 +156,7 @@ def test_a_cached_loss_trains_as_the_plain_one_does_in_stock(ranks, folder):
     ("kind", "grid"),
     [("DPO", {"beta": [0.1, 0.5], "loss_type": ["sigmoid", "ipo"]}), ("SFT", {"max_length": [3, 5, 9]})],
 )
+@pytest.mark.long_cases("SFT")
 def test_a_search_over_fields_that_the_constructor_reads(ranks, folder, kind, grid):
     def score(values):
         trainer = build(kind, folder, **values | ({"loss_type": [values["loss_type"]]} if kind == "DPO" else {}))

@@ -31,10 +31,12 @@ def in_isolation(words, folder):
     ["resources", "reports", "search_and_a_kill"]
     + [pytest.param(name, marks=pytest.mark.long) for name in ("uneven_shards_and_a_kill", "node_dies", "the_manual")],
 )
+@pytest.mark.long_cases("search_and")
 def test_scenario(tmp_path, scenario):
     assert f"{scenario} holds" in in_isolation([Path(__file__).with_name("ray_scenarios.py"), scenario], tmp_path)
 
 
+@pytest.mark.long
 def test_the_example(tmp_path):
     model = save_tiny(toys.classifier(), tmp_path / "tiny")
     words = ["--num_workers=2", "--output_dir=out", f"--model_name_or_path={model}", "--n_trials=2", "--max_steps=2"]

@@ -76,6 +76,7 @@ def train(tmp_path):
 
 
 @pytest.mark.parametrize(("launcher", "name"), [("torchrun", "torchrun"), ("mpi", "Open MPI")])
+@pytest.mark.long_cases("mpi")
 def test_the_estimators_command_runs(train, launcher, name):
     code, output, base = train(launcher)
     assert code == 0 and f"2 ranks from {name}" in output, output[-8000:]

@@ -53,6 +53,7 @@ def loss_of(trained):
 
 @each()
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.long_cases("zero1")
 def test_uneven_and_unlabelled_shards_match_one_process(ranks, strategy, lora):
     masked = [row | {"labels": [-100] * len(row["labels"])} for row in sentences(2, 90, "tokens")]
     shards = [masked + sentences(3, 50, "tokens"), sentences(11, 0, "tokens"), []]
@@ -70,6 +71,7 @@ def test_uneven_and_unlabelled_shards_match_one_process(ranks, strategy, lora):
 
 @each("fsdp2", "fsdp2 in parts", "zero1", "zero2", "zero3")
 @pytest.mark.parametrize(("count", "size", "lora"), [(2, 2, True), (4, 2, False)])
+@pytest.mark.long_cases("zero[12]")
 def test_a_search_survives_failures_and_saves_the_best_model_whole(ranks, strategy, count, size, lora):
     def body(rank):
         trials, alive = [], []
@@ -127,6 +129,7 @@ def test_optimize_builds_sharded_trainers_side_by_side(ranks, strategy):
 
 
 @each()
+@pytest.mark.long_cases("zero[12]")
 def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(ranks, strategy):
     def body(rank, stops, resume):
         preempt = toys.at_step(3, lambda: stops and rank == 1 and os.kill(os.getpid(), signal.SIGTERM))
@@ -186,6 +189,7 @@ def test_the_private_parts_that_we_use_are_there(ranks, strategy):
 
 
 @each("fsdp2", "fsdp2 in parts", "zero2", "zero3")
+@pytest.mark.long_cases("zero2")
 def test_each_damaged_file_of_a_checkpoint_is_noticed(ranks, strategy):
     def body(rank):
         build(strategy, model(), max_steps=2, save_strategy="steps", save_steps=1).train()
@@ -196,6 +200,7 @@ def test_each_damaged_file_of_a_checkpoint_is_noticed(ranks, strategy):
 
 @each("ddp", "fsdp2", "zero3")
 @pytest.mark.parametrize("way", ["optimize", "hyperparameter_search"])
+@pytest.mark.long_cases("zero3|optimize|ddp")
 def test_memory_after_30_trials_is_that_after_3(ranks, strategy, way):
     def body(rank):
         return memory.after_3_and_30_trials(way, partial(build, strategy, max_steps=1), lambda: model())
@@ -231,4 +236,31 @@ trainer.save_model("final")
     sweeps.sweep_script(ranks, script, count=2, deadline=300)
     (saved := model()).load_state_dict(load_file(ranks.folder / "final/model.safetensors"))
     assert sweeps.states(ranks) == "COMPLETE COMPLETE COMPLETE"
+    assert loss_of(saved) == close_to(sweeps.study(ranks).best_value, 1e-4)
+
+
+ACCELERATE_CONFIGS = {
+    "fsdp2": "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2, fsdp_reshard_after_forward: true, "
+    "fsdp_state_dict_type: FULL_STATE_DICT, fsdp_cpu_ram_efficient_loading: false}",
+    "zero3": "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3, zero3_save_16bit_model: true}",
+}
+
+
+@each("fsdp2", "zero3")
+@pytest.mark.long_cases("zero3")
+def test_accelerates_config_file_shards_a_script_that_knows_nothing_of_it(ranks, strategy):
+    script = f"""
+import sharding
+sharding.settings({strategy!r})
+data = toys.sentences(48, 0, "tokens"), toys.sentences(7, 500, "tokens")
+trainer = Trainer(toys.language_model(), TrainingArguments(**SETTINGS), toys.collate, *data)
+trainer.train()
+assert all(hasattr(each, "ds_id") or hasattr(each, "to_local") for each in trainer.model.parameters())
+trainer.save_model("final")
+"""
+    top = "compute_environment: LOCAL_MACHINE\nnum_processes: 2\nmixed_precision: 'no'\n"
+    (ranks.folder / "sharded.yaml").write_text(top + ACCELERATE_CONFIGS[strategy])
+    text = sweeps.grid({"learning_rate": [1e-4, 0.1]})
+    sweeps.sweep_script(ranks, script, text=text, flags=["--config-file=sharded.yaml"], count=2, deadline=300)
+    (saved := model()).load_state_dict(load_file(ranks.folder / "final/model.safetensors"))
     assert loss_of(saved) == close_to(sweeps.study(ranks).best_value, 1e-4)

@@ -44,6 +44,7 @@ def on_two_ranks(ranks, command, *words):
 
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
+@pytest.mark.long_cases("DPO")
 def test_a_trial_has_the_score_of_its_command_run_alone(ranks, kind):
     lab.need_modules("trl", "peft")
     save_tiny(toys.language_model(), ranks.folder / "tiny")

@@ -55,6 +55,7 @@ def test_a_search_with_a_journal(tmp_path, job, ends):
     assert count == 2 and result.startswith(f"2 ranks {ends}")
 
 
+@pytest.mark.long
 def test_a_sweep_of_an_unedited_script(tmp_path):
     """Each run of the script imports anew there, which takes most of a minute, so one trial has to do."""
     text = 'method: grid\nparameters:\n  note: {value: "it\'s 5% & é"}\n'

@@ -3,7 +3,7 @@
 import pytest
 
 from hf_ddp_ext.monitor import diagnosis
-from hf_ddp_ext.monitor.status import Status
+from hf_ddp_ext.monitor.rank_status import Status
 
 
 def status(rank, **facts):

@@ -25,8 +25,8 @@ import toys
 from harness import wait_for
 from hf_ddp_ext.monitor import diagnosis, patience
 from hf_ddp_ext.monitor import job as jobs
+from hf_ddp_ext.monitor.rank_status import Status
 from hf_ddp_ext.monitor.report import FILE_NAME
-from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.search.study.storage import journal
 from toys import at_step, trainer
 
@@ -61,6 +61,7 @@ def report_in(ranks):
     ],
     ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else "",
 )
+@pytest.mark.long_cases("strict-(?!exception|SIGKILL|sleep-)")
 def test_a_fault_is_named_and_the_job_resumes(ranks, each_backend, fault, agent, words):
     output = faults.try_fault(ranks, fault, faults.unbroken(each_backend), agent).output
     last = output.rpartition("why the job ended")[2]
@@ -392,6 +393,7 @@ def test_a_stopped_process_is_frozen_before_its_heartbeat_is_missed(op):
     ],
     ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else "",
 )
+@pytest.mark.long_cases("GIL|stderr")
 def test_a_fault_in_a_search_loses_no_trial(ranks, fault, agent, job, size):
     faults.try_search_fault(ranks, fault, faults.unbroken(job=job, size=size), agent, job, size)
 

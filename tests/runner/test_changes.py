@@ -11,7 +11,7 @@ from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.sweep import continuing, edits
 from hf_ddp_ext.runner.sweep.record import SweepRecord
-from hf_ddp_ext.runner.sweep.setup import ScriptSetup
+from hf_ddp_ext.runner.sweep.script_setup import ScriptSetup
 from hf_ddp_ext.runner.sweep_file import sampling
 from hf_ddp_ext.runner.sweep_file.file import read
 from hf_ddp_ext.search import compat

@@ -96,6 +96,7 @@ trainer.train()
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.long_cases("1")
 def test_seeded_kills_lose_no_finished_trial(tmp_path, seed):
     sweep_kills.check(seed, tmp_path)
 

@@ -35,6 +35,7 @@ def cost(ranks):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(("rate", "count"), [(0.002, 1), (20.0, 1), (0.002, 2)])
+@pytest.mark.long_cases("0.002-2")
 def test_a_rate_that_is_100_times_off_is_mended_within_the_budget(ranks, rate, count):
     sweeps.write(ranks, COUNTED % (rate, BUILD))
     output, study = tune(ranks, "--ranks-per-trial=1", count=count)
@@ -119,6 +120,7 @@ def test_a_larger_budget_goes_to_the_length_where_the_user_wrote_it(ranks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("words", [["tune"], ["sweep", "--seeds=2", "sweep.yaml"]], ids=["tune", "sweep"])
+@pytest.mark.long_cases("sweep")
 def test_a_timeout_leaves_room_for_the_verdict_and_the_final_run(ranks, words):
     slow = "trainer.add_callback(toys.On(step_end=lambda *_: time.sleep(0.05)))"
     sweeps.write(ranks, COUNTED % (0.002, BUILD + slow))

@@ -20,6 +20,7 @@ UNSEEDED = ("adapter_from_toml", "dataclass_from_yaml", "lora_in_main")
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("script", TUTORIALS, ids=lambda path: path.stem)
+@pytest.mark.long_cases("^(?!plain_regression|colab|dataclass_from_yaml|lesson|notebook_export|competition)")
 def test_a_tutorial_is_tuned_unedited_and_its_files_are_those_of_the_advice(ranks, script):
     folder, draw = ranks.folder, random.Random(0)
     for name, build in (("bert", toys.classifier), ("llama", toys.language_model), ("t5", toys.translator)):

@@ -4,8 +4,11 @@ import errno
 import os
 import shutil
 import signal
+import sqlite3
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -239,3 +242,41 @@ def test_tune_keeps_no_checkpoints_and_its_folder_out_of_git(ranks):
     sweeps.command(ranks, ["tune", "--budget=6", *NO_FINAL, "train.py"], 1)
     assert not list(ranks.folder.rglob("checkpoint-*"))
     assert (ranks.folder / KEPT).with_name("train").joinpath(".gitignore").read_text() == "*\n"
+
+
+def test_an_sqlite_database_that_trials_add_to_stays_as_it_was(ranks):
+    with closing(sqlite3.connect(ranks.folder / "runs.db")) as database, database:
+        database.execute("CREATE TABLE runs (rate)")
+    before = (ranks.folder / "runs.db").read_bytes()
+    script = """
+import sqlite3
+database = sqlite3.connect("file:runs.db?mode=rw", uri=True)
+database.execute("PRAGMA journal_mode=WAL")
+assert not database.execute("SELECT * FROM runs").fetchall()
+database.execute("INSERT INTO runs VALUES (?)", [args.learning_rate])
+database.commit()
+sqlite3.connect("new.db").execute("CREATE TABLE more (rate)")
+trainer.train()
+"""
+    sweep_script(ranks, BUILD, script, flags=NO_FINAL)
+    assert states(ranks) == "COMPLETE COMPLETE COMPLETE"
+    assert [path.name for path in ranks.folder.glob("*.db*")] == ["runs.db"]
+    assert (ranks.folder / "runs.db").read_bytes() == before
+    with closing(sqlite3.connect(folder(ranks, 2) / "files/runs.db")) as database:
+        assert database.execute("SELECT * FROM runs").fetchall() == [(RATES["learning_rate"][2],)]
+
+
+def test_a_wait_for_the_list_is_not_silent(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(undo_list, "_REMIND_AFTER_S", 0.05)
+    undo = undo_list.UndoList.of_project(str(tmp_path))
+
+    def take():
+        with undo.locked():
+            return True
+
+    with ThreadPoolExecutor() as pool:
+        with undo.locked():
+            taken = pool.submit(take)
+            wait_for(lambda: "which another hf-ddp process holds" in caplog.text)
+            assert not taken.done()
+        assert taken.result(timeout=30)

@@ -23,6 +23,7 @@ def runs_in(folder, logger):
 @pytest.mark.sampled
 @pytest.mark.parametrize("way", ["sweep", "hyperparameter_search", "optimize"])
 @pytest.mark.parametrize("logger", ["tensorboard", "wandb", pytest.param("mlflow", marks=pytest.mark.lab)])
+@pytest.mark.long_cases("(wandb|mlflow)-sweep")
 def test_a_trial_that_pauses_has_one_run(ranks, logger, way):
     settings = {"report_to": logger, "max_steps": 8, "logging_strategy": "steps", "logging_steps": 1}
     env = OFFLINE | MLFLOW | {"MLFLOW_TRACKING_URI": (ranks.folder / "mlruns").as_uri()}

@@ -30,6 +30,7 @@ def test_it_needs_no_transformers():
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.long_cases("-4$|strict-1")
 def test_folds_score_as_in_one_process_in_groups_of_any_size(ranks, each_backend, size):
     def body(rank, batch, size):
         def objective(trial):

@@ -78,6 +78,7 @@ def survive_every_place(ranks, count, prepare=lambda: None):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("count", [3, 5])
+@pytest.mark.long_cases("-5$")
 def test_a_caught_error_anywhere_fails_one_trial(ranks, each_backend, count):
     survive_every_place(ranks, count)
 
@@ -93,6 +94,7 @@ def test_ranks_are_freed_without_cutting_connections_as_on_windows(ranks):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="gloo cannot be woken there")
 @pytest.mark.parametrize("count", [3, 5])
+@pytest.mark.long_cases("-5$")
 def test_ranks_are_freed_from_the_users_own_collective(ranks, each_backend, count):
     def body(rank):
         trials = []
@@ -224,6 +226,7 @@ def test_a_slow_optuna_callback_is_not_a_hang(ranks):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="broken groups are set aside there, with their sockets")
+@pytest.mark.long
 def test_200_trials_with_a_third_failing_leak_nothing(ranks):
     def body(rank):
         draw = random.Random(0)

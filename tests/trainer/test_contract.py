@@ -18,8 +18,8 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import compat as optuna_compat
 from hf_ddp_ext.trainer.compat import contract, loaders, weight_names
 from hf_ddp_ext.trainer.compat import state as internals
-from hf_ddp_ext.trainer.compat.ddp import Reducer
 from hf_ddp_ext.trainer.compat.loaders import Sharing
+from hf_ddp_ext.trainer.compat.reducer import Reducer
 
 ROWS = [patch for rows in patches.PATCHES.values() for patch in rows]
 

@@ -8,6 +8,7 @@ from hf_ddp_ext.trainer.training import step
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.long_cases("^[12][0-9]$")
 def test_a_random_set_up_equals_stock_or_one_process(tmp_path, seed):
     differential.check(seed, tmp_path)
 

@@ -24,6 +24,7 @@ def logged_losses(trained):
 @pytest.mark.sampled
 @pytest.mark.parametrize("labels", TASKS)
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.long_cases("strict-[1-9]")
 def test_random_shards_match_one_process(ranks, labels, seed):
     draw = random.Random(f"{labels}{seed}")
     count, size, accumulation = 2 + seed % 3, draw.randint(1, 4), draw.randint(1, 3)

@@ -10,6 +10,7 @@ import transformers
 
 import toys
 from hf_ddp_ext import optimize
+from hf_ddp_ext.errors import StudyRefused
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.study import digests
 from hf_ddp_ext.search.study.records import StudyRecord
@@ -230,7 +231,7 @@ def test_a_trial_trains_the_same_after_the_objective_was_replayed(ranks):
     assert scores[2] == scores[3]
 
 
-def test_other_validation_data_that_is_given_after_the_training_gets_a_warning(ranks):
+def test_other_validation_data_that_is_given_after_the_training_is_refused(ranks):
     def search(rows):
         def objective(trial):
             trainer = toys.trainer(options={"eval_dataset": None}, max_steps=1)
@@ -240,9 +241,27 @@ def test_other_validation_data_that_is_given_after_the_training_gets_a_warning(r
         optimize(objective, **STORED)
 
     ranks.run(lambda rank: [search(points(8)) for _ in range(2)], 1)
-    assert "differs from" not in ranks.output
-    ranks.run(lambda rank: search(points(8, 50)), 1)
-    assert "Trial 2 differs from trial 1 in the validation data" in ranks.output
+
+    def with_other_rows(rank):
+        with pytest.raises(StudyRefused, match="a change to the validation data"):
+            search(points(8, 50))
+
+    ranks.run(with_other_rows, 1)
+    ranks.run(lambda rank: search(points(8)), 1)
+
+
+def test_validation_data_that_is_given_after_the_training_may_be_cut_differently(ranks):
+    def search(length):
+        def objective(trial):
+            trainer = toys.trainer(toys.classifier(), train=rows, options={"eval_dataset": None}, max_steps=1)
+            trainer.train()
+            return trainer.evaluate([row | {"input_ids": row["input_ids"][:length]} for row in rows])["eval_loss"]
+
+        rows = [{"input_ids": [5 + n, 6, 7, 8], "labels": n % 2} for n in range(8)]
+        return len(optimize(objective, **STORED).get_trials(states=[optuna.trial.TrialState.COMPLETE]))
+
+    assert ranks.agreed(lambda rank: [search(4), search(2)], 1) == [1, 2]
+    assert "Trial 1 differs from trial 0 in the validation data" in ranks.output
 
 
 def test_trials_side_by_side_must_hold_the_same_presharded_data(ranks):

@@ -9,7 +9,7 @@ from optuna import pruners, samplers
 
 import toys
 from harness import wait_for
-from hf_ddp_ext.search.run import cut
+from hf_ddp_ext.search.on_each_rank import cut
 from toys import KEEPING_BEST, On, Regressor, close_to, rate_space, searcher, states, study_of, weights
 
 
@@ -20,6 +20,7 @@ def test_groups_stay_within_hosts():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["regressor", "bert", "stream"])
+@pytest.mark.long_cases("regressor")
 def test_a_trial_scores_the_same_on_any_number_of_ranks(ranks, kind):
     grid = {"learning_rate": [0.01, 0.1], "per_device_train_batch_size": [2, 3]}
 

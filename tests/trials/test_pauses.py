@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX sign
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", [0, 1, 2, 6, 7])
+@pytest.mark.long_cases("6|7")
 def test_a_scheduled_trial_equals_its_training_by_itself(tmp_path, seed):
     pauses.check(seed, tmp_path)
 

@@ -56,6 +56,7 @@ def paused_states(folder="."):
     ],
     ids=["steps", "silent", "best", "epochs", "ends of epochs"],
 )
+@pytest.mark.long_cases("best|^epochs")
 def test_a_paused_trial_ends_as_an_undisturbed_one(ranks, changes):
     def search(**options):
         ends, steps, events = {}, [], {}
@@ -210,6 +211,7 @@ def test_decisions_and_sampled_values_do_not_depend_on_who_is_slow(ranks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.long_cases("15")
 def test_a_search_that_is_killed_with_paused_trials_goes_on(ranks, how):
     def body(rank, dies=False, storage="study.log"):
         def before(rate):

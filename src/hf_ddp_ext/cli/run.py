@@ -1,7 +1,6 @@
 """`hf-ddp run`: an unedited script, with the package applied to its training arguments and trainers."""
 
 import os
-from collections.abc import Callable
 
 from hf_ddp_ext.cli.ranks import CommandLine
 from hf_ddp_ext.environments.detect import detect
@@ -62,11 +61,6 @@ def main(words: list[str]) -> int:
 
 
 def _run_with(routes: Routes, arguments: list[str]) -> int:
-    def check_first(trainer: object, train: Callable[[], object]) -> object:
-        routes.refuse_lost_names()
-        return train()
-
-    hooks.before_training.append(check_first)
     try:
         routes.run(arguments)
         routes.refuse_lost_names()

@@ -112,7 +112,7 @@ def start(line: CommandLine, scripts: Sequence[tuple[Script, "SweepFile"]], name
         return line.start_ranks(line.own_words([*names, *(each for each in _ALSO_FOR_AGENTS if each in line.flags)]))
     line.become_rank()
     from hf_ddp_ext.runner.sweep.script_command import ScriptCommand
-    from hf_ddp_ext.runner.sweep.setup import ScriptSetup
+    from hf_ddp_ext.runner.sweep.script_setup import ScriptSetup
 
     folder = os.path.realpath(os.path.expanduser(line.flags.study_dir or os.path.join(STUDIES, name)))
     storage = os.path.expanduser(line.flags.storage or os.path.join(folder, JOURNAL))

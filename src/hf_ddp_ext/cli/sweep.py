@@ -91,7 +91,7 @@ def _read(line: CommandLine) -> "tuple[Script | None, SweepFile]":
 
 def _check_file_alone(file: "SweepFile", seed: int | None) -> int:
     from hf_ddp_ext.runner.sweep.script_command import show
-    from hf_ddp_ext.runner.sweep.setup import ScriptSetup
+    from hf_ddp_ext.runner.sweep.script_setup import ScriptSetup
     from hf_ddp_ext.runner.sweep_file import sampling
 
     setup = ScriptSetup(file.command.script or Script("SCRIPT"), file)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hf_ddp_ext.log import name_ranks, ranks_by_value
+from hf_ddp_ext.monitor.rank_status import Status
 from hf_ddp_ext.monitor.report import MEMORY_ADVICE, Report, sentence
-from hf_ddp_ext.monitor.status import Status
 
 SILENT_AFTER_S = 3.0
 # Ranks send their heartbeats at different moments, so the status of a healthy rank can be this old.

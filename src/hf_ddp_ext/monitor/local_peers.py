@@ -17,7 +17,7 @@ import psutil
 from hf_ddp_ext.distributed.store import Store
 from hf_ddp_ext.environments import network
 from hf_ddp_ext.monitor import stacks
-from hf_ddp_ext.monitor.status import Status
+from hf_ddp_ext.monitor.rank_status import Status
 
 # faulthandler answers this in C, so it works while the GIL is held. Only Linux has signals that nobody else uses.
 _DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) and getattr(signal, "SIGRTMIN", 0) + 7

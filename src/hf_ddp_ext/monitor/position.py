@@ -9,7 +9,7 @@ from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.distributed.group import Group
 from hf_ddp_ext.monitor import stacks
 from hf_ddp_ext.monitor.local_peers import POSITION, StatusFile
-from hf_ddp_ext.monitor.status import Status
+from hf_ddp_ext.monitor.rank_status import Status
 
 
 @dataclass(frozen=True)

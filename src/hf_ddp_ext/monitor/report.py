@@ -17,7 +17,7 @@ from hf_ddp_ext.distributed.store import within
 from hf_ddp_ext.environments import sagemaker
 from hf_ddp_ext.errors import RankFailure, SetupError
 from hf_ddp_ext.monitor import remote_exception, stacks
-from hf_ddp_ext.monitor.status import Status
+from hf_ddp_ext.monitor.rank_status import Status
 
 FILE_NAME = "hf_ddp_ext_report.json"
 FORMAT_VERSION = 1

@@ -24,9 +24,9 @@ from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor import diagnosis
 from hf_ddp_ext.monitor.local_peers import MEMORY, LocalPeers, StatusFile
 from hf_ddp_ext.monitor.position import Position, Wait
+from hf_ddp_ext.monitor.rank_status import Status
 from hf_ddp_ext.monitor.report import Report, without_blocking
 from hf_ddp_ext.monitor.shutdown import Shutdown
-from hf_ddp_ext.monitor.status import Status
 
 TICK_S = 0.2
 BEAT_S = 1.0

@@ -13,6 +13,7 @@ import psutil
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.runner import compat
 
+_LIMIT_S = 300
 _APPLIED = "HF_DDP_CONFIG_FILE"
 _SETTINGS = re.compile(r"(ACCELERATE|FSDP|MEGATRON_LM|PARALLELISM_CONFIG)_\w+")
 _DEVICES = re.compile(r"\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK")
@@ -27,7 +28,13 @@ def apply(config_file: str) -> int:
         raise SetupError(f"There is no config file of accelerate's at {config_file!r}.")
     if os.environ.get(_APPLIED) == config_file:  # by the command that has started this rank
         return 1
-    asked = subprocess.run([sys.executable, "-m", __name__, config_file], capture_output=True, text=True, check=False)
+    command = [sys.executable, "-m", __name__, config_file]
+    try:
+        asked = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_LIMIT_S)
+    except subprocess.TimeoutExpired:
+        raise SetupError(
+            f"accelerate has not read {config_file} in {_LIMIT_S} s. Try `accelerate env --config_file {config_file}`."
+        ) from None
     if asked.returncode:
         raise SetupError(f"accelerate cannot use {config_file}: {asked.stderr.strip().splitlines()[-1]}")
     variables, ranks, hosts = json.loads(asked.stdout.splitlines()[-1])

@@ -13,7 +13,7 @@ from multiprocessing import forkserver
 
 
 def stop_fork_server() -> None:
-    """The next child starts a new one. A server that is still importing is killed, since it would not answer."""
+    """Kill the fork server, which would not answer while it imports. The next child starts a new one."""
     server = vars(forkserver)["_forkserver"]
     if server._forkserver_pid is not None:
         os.kill(server._forkserver_pid, signal.SIGKILL)
@@ -36,7 +36,7 @@ def run_exit_handlers() -> None:
 
 
 def flush_files() -> None:
-    """Python would close the files that a script has left open, but a child exits without that."""
+    """Flush the files that the script has left open, since a child exits without closing them."""
     for each in [sys.stdout, sys.stderr, *gc.get_objects()]:
         if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with suppress(Exception):

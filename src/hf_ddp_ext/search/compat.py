@@ -110,7 +110,8 @@ def set_direction(study: optuna.Study, direction: str) -> bool:
     else:
         return False
     study._directions = directions
-    return True
+    # If Optuna renamed one of these attributes, setting it would raise nothing.
+    return bool(study.directions == storage.get_study_directions(study._study_id) == directions)
 
 
 def _set_direction_in_journal(path: Path, name: str, direction: StudyDirection) -> None:
@@ -197,12 +198,8 @@ class StudyCopy:
     @classmethod
     def of(cls, study: optuna.Study, will_be_sent: bool = False) -> "StudyCopy":
         attrs = dict(study.user_attrs)
-        for name in list(attrs) if will_be_sent else ():
-            try:
-                pickle.loads(pickle.dumps(attrs[name]))
-            except Exception:
-                say_once(f"The study's attribute {name!r} cannot be pickled, so only rank 0 has it.")
-                del attrs[name]
+        if will_be_sent:
+            attrs = {name: value for name, value in attrs.items() if _can_be_sent(name, value)}
         best = None
         with suppress(ValueError, RuntimeError):  # no trial is complete, or there are several objectives
             best = study.best_trial.number
@@ -224,6 +221,15 @@ class StudyCopy:
         for key, value in self.user_attrs.items():
             storage.set_study_user_attr(study_id, key, value)
         return optuna.load_study(study_name=self.name, storage=storage)
+
+
+def _can_be_sent(name: str, value: object) -> bool:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        say_once(f"The study's attribute {name!r} cannot be pickled, so only rank 0 has it.")
+        return False
+    return True
 
 
 def prepare(study: optuna.Study) -> None:

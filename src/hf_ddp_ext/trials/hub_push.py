@@ -76,7 +76,7 @@ def _own_files(folder: Path) -> list[str]:
 
 
 def _holds_a_study(path: Path) -> bool:
-    """A study and its HTML report may have any names, and may be an earlier job's, so only the content tells."""
+    """Tell by its content whether a file is a study or its HTML report, which may have any names."""
     if not path.is_file():
         return False
     try:

@@ -16,8 +16,8 @@ from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.search import goals
 from hf_ddp_ext.search.context import SearchContext
 from hf_ddp_ext.search.goals import Goal
+from hf_ddp_ext.search.on_each_rank import Search
 from hf_ddp_ext.search.options import Options
-from hf_ddp_ext.search.run import Search
 from hf_ddp_ext.search.study import digests
 from hf_ddp_ext.search.study.describe import best_trials
 from hf_ddp_ext.search.study.results import best_runs, findings, why_none_succeeded

@@ -25,7 +25,8 @@ class MetricPruner(TrainerCallback):
         if self._active and len(self._active.order.directions) > 1:
             raise SearchRefused("Optuna cannot prune a study with several objectives. Leave out PruningCallback.")
         self._names = [metric, metric.replace("/", "_"), f"eval_{metric}"]
-        self._is_training = self._has_found = False
+        self._is_training = False
+        self._has_found = False
         self._seen: list[str] = []
         self._callback: TrialCallback | None = None
 

@@ -127,7 +127,7 @@ class Rungs:
             trainer.control.should_evaluate = False
 
     def after_acting(self, has_checkpoint: bool, epoch_has_ended: bool) -> None:
-        """Collective. At a rung, raise `Paused` on all ranks unless the scheduler lets the trial go on."""
+        """Collective: at a rung, raise `Paused` on all ranks unless the scheduler lets the trial go on."""
         step = self._trainer.state.global_step
         awaits_epoch_end = self._batches.epoch_is_over and not epoch_has_ended  # Trainer calls again after that event
         if self.is_due and not (awaits_epoch_end or self._trainer.control.should_training_stop):
@@ -145,7 +145,7 @@ class Rungs:
         self._clock = time.monotonic()
 
     def _evaluate_silently(self) -> float | None:
-        """No log or random generator learns of it, and callbacks only if the score needs a metric that they add."""
+        """Evaluate and report, unseen by logs and generators. Callbacks hear of it only if they add the metric."""
         trainer = self._trainer
         metrics = scores.evaluate_silently(trainer, self._ignore_keys)
         score = self._score_once(metrics, may_lack_metric=self._has_adders)

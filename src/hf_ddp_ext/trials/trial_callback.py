@@ -103,7 +103,8 @@ class TrialCallback:
         self._reference = weakref.ref(trainer)
         self._engine_owner: Accelerator | None = None
         self._checkpoint: str | None = None
-        self._has_entered = self._loggers_are_open = False
+        self._has_entered = False
+        self._loggers_are_open = False
         self._first_step = 0
         self._step_scale = (1, 1)
         self._rates: RateWatch | None = None
@@ -119,7 +120,7 @@ class TrialCallback:
 
     @property
     def cleanup(self) -> ExitStack:
-        """It closes when the trial has ended."""
+        """The stack that closes when the trial has ended."""
         return self._active.cleanup
 
     @property
@@ -222,7 +223,7 @@ class TrialCallback:
         return self._checkpoint or (None if is_own else asked)
 
     def _is_usable(self, checkpoint: Path) -> bool:
-        """Without the optimizer, as after save_only_model, going on would not give the same weights."""
+        """Tell whether a checkpoint is this trial's and has the optimizer, without which the weights would differ."""
         has_optimizer = any(checkpoint.glob("optimizer*")) or any(checkpoint.glob("global_step*"))
         return has_optimizer and checkpoints.stamp(checkpoint) not in self._active.order.foreign_checkpoints
 
@@ -290,7 +291,7 @@ class TrialCallback:
         return self._trainer is not None and self._trainer.model is not None
 
     def detach(self) -> None:
-        """A trainer that the user has kept stays usable. Of any other, DeepSpeed's engine would never be freed."""
+        """Let go of the trainer. One that the user has kept stays usable, and any other's DeepSpeed engine is freed."""
         if self._trainer is not None:
             TrainerSession.of(self._trainer).trial = None
         elif self._engine_owner is not None:

@@ -25,7 +25,7 @@ class TrainerFolders:
     """The folder under which all trainers save, whatever `output_dir` they have."""
 
     def next(self, root: str) -> str:
-        """Collective."""
+        """Collective: return a new folder for a trainer whose `output_dir` is `root`."""
         root = self.only_root or root
         run = self.active.folder(root, f"run-{self.active.trial.number}", records_root=True)
         folder = os.path.join(root, run, f"trainer-{len(self.roots)}")
@@ -43,7 +43,7 @@ class TrainerFolder(Protocol):
         """Collective, at each call of the trainer."""
 
     def point_at(self, args: TrainingArguments) -> None:
-        """Called before the trainer saves, also on one rank alone."""
+        """Give the arguments this folder before the trainer saves. It may be called on one rank alone."""
 
     def for_training(self, args: TrainingArguments, resumes: bool) -> list[str]:
         """Collective: return where an earlier try of this training has saved."""
@@ -85,7 +85,7 @@ class NumberedFolder:
         self.point_at(args)
 
     def point_at(self, args: TrainingArguments) -> None:
-        """Several trainers may share one object of arguments."""
+        """Give the arguments this folder again, since several trainers may share them."""
         args.output_dir = self._path or args.output_dir
 
     def for_training(self, args: TrainingArguments, resumes: bool) -> list[str]:
@@ -106,7 +106,7 @@ class NamedFolder:
         self._name: str | None = None
 
     def name(self, unused_trial: object = None) -> str:
-        """Collective the first time, which must be after `model_init` has drawn its values."""
+        """Return the folder's name. The first call is collective, and must follow `model_init`'s draws."""
         if self._name is None:
             trial = self._active.trial
             read = set(trial.names_read)

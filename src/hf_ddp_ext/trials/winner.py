@@ -197,7 +197,7 @@ def _last_checkpoints(root: Path, record: TrialRecord) -> list[Path]:
 
 
 def _is_as_trained(trainer: Trainer, record: TrialRecord, built: digests.Digests) -> bool:
-    """A frozen weight that `model_init` draws anew may have come back with a checkpoint."""
+    """Tell whether the model is the trial's. A frozen weight that was drawn anew may come back with a checkpoint."""
     return not digests.differ(record.built, built) or record.built == fingerprint.of_built_model(trainer.model)
 
 

@@ -17,7 +17,7 @@ _CAUTION = 1.15
 
 @dataclass
 class Budget:
-    """All costs are in trainings with the user's own values."""
+    """What a command may spend. All costs are in trainings with the user's own values."""
 
     trainings: float = math.inf
     deadline: float = math.inf
@@ -30,14 +30,14 @@ class Budget:
 
     @classmethod
     def until(cls, began: float, timeout: float | None) -> "Budget":
-        """Some of the time is kept back for starting and ending the command."""
+        """Return a budget of time alone, less what it takes to start and end the command."""
         return cls(deadline=began + timeout - min(0.05 * timeout, 15) if timeout else math.inf)
 
     @classmethod
     def for_tuning(
         cls, trainings: int | None, seeds: int | None, began: float, timeout: float | None, has_final_run: bool
     ) -> "Budget":
-        """A timeout with no number of trainings is there to be used."""
+        """Return the budget of `tune`. A timeout with no number of trainings is there to be used."""
         budget = cls.until(began, timeout)
         budget.trainings = trainings or (math.inf if timeout else DEFAULT_TRAININGS)
         budget.has_final_run = has_final_run
@@ -69,10 +69,9 @@ def seconds_in(text: str) -> float:
     parts = re.fullmatch(
         r"(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.e+]+)s?)?", text.replace(" ", "").lower()
     )
+    numbers = parts.groups("0") if parts else ()
     with suppress(ValueError):
-        seconds = sum(
-            float(part or 0) * unit for part, unit in zip(parts.groups() if parts else (), _UNITS, strict=True)
-        )
+        seconds = sum(float(number) * unit for number, unit in zip(numbers, _UNITS, strict=True))
         if 0 < seconds < math.inf:
             return seconds
     raise ValueError(f"a time must be above 0, and written as 8h, 90m or 45s, and not as {text!r}")

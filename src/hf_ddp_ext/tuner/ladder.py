@@ -57,7 +57,7 @@ def is_new(rate: float, known: Collection[float]) -> bool:
 
 
 def _past(failed: Collection[float], rate: Rate, ended: Collection[float]) -> Rate:
-    """A rate that cannot be run does not end the ladder, which goes one step further."""
+    """Return the rate, or the one beyond it if it has failed: a rate that cannot be run does not end the ladder."""
     if is_new(rate.value, failed) or not rate.extends:
         return rate
     return Rate(rate.value * (STEP if rate.value > max(ended) else 1 / STEP), True)

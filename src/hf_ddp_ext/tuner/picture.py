@@ -28,7 +28,7 @@ def as_html(study: optuna.Study, verdict: Verdict, values: Mapping[str, object],
 
 
 def _plot(scores: Mapping[float, float | None], own: object, advised: object, rate: str, metric: str) -> str:
-    """A rate that was cut, or has diverged, is a cross above the others."""
+    """Return the plot as SVG. A rate that was cut, or has diverged, is a cross above the others."""
     known = [score for score in scores.values() if score is not None]
     if not known:
         return ""

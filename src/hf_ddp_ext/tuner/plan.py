@@ -128,7 +128,7 @@ class TunerPlan(optuna.pruners.BasePruner):
     # From the study to plain numbers.
 
     def _trials(self, study: optuna.Study, place: int) -> list[FrozenTrial]:
-        """A trial that failed in an earlier command is forgotten, so that this one tries its values again."""
+        """Return one side's trials, less those that failed in an earlier command, which this one tries again."""
         side = SIDES[place] if len(self._tuners) > 1 else None
         return [
             trial

@@ -76,7 +76,7 @@ def runs_of(study: optuna.Study, side: Side) -> list[Run]:
 
 
 class Reruns:
-    """On rank 0. The runs are trials of a study in memory, and their scores are kept in the search's own."""
+    """Chooses the verdict's runs, on rank 0. They are trials of a study in memory; the real one keeps their scores."""
 
     def __init__(self, study: optuna.Study, contest: Contest, metric: Metric, budget: Budget) -> None:
         self._study = study
@@ -137,7 +137,7 @@ class Reruns:
         return False
 
     def note(self, runs: optuna.Study, trial: FrozenTrial) -> None:
-        """An Optuna callback."""
+        """Record a run that has ended. It is an Optuna callback."""
         if TrialRecord.of(trial).replaced:
             return
         given = trial.system_attrs["fixed_params"]

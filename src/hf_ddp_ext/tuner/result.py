@@ -34,12 +34,13 @@ class SideResult:
 
     @classmethod
     def of(cls, study: optuna.Study, side: Side, names: Mapping[str, object], command: str | None) -> "SideResult":
-        """`names` are the values to show, of which the side may have only the script's own."""
+        """Return a side's results. `names` are the values to show, of which it may have only the script's own."""
         runs = runs_of(study, side)
         if not runs and side.trial and side.trial.value is not None:
             runs = [{"score": side.trial.value, "metrics": side.trial.user_attrs.get("metrics", {})}]
         logs = [run["metrics"] for run in runs if run.get("metrics")]
-        known = [name for name in (logs[0] if logs else ()) if all(type(each.get(name)) is float for each in logs)]
+        logged = dict.fromkeys(name for each in logs for name in each)
+        known = [name for name in logged if all(type(each.get(name)) is float for each in logs)]
         metrics = {name: fmean(each[name] for each in logs) for name in known if not _BOOKKEEPING.fullmatch(name)}
         values = {name: side.own_values[name] for name in names if name in side.own_values} | dict(side.values)
         return cls(without_secrets(values), [run["score"] for run in runs], metrics, command)
@@ -51,7 +52,7 @@ def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass
 class Result:
-    """`values` and `command` are those that we advise. `places` says where to write each value in order to keep it."""
+    """A command's result. `values` and `command` are those that we advise, and `places` says where to write each."""
 
     metric: str
     goal: str | None

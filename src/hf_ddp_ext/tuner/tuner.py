@@ -30,7 +30,7 @@ class Start:
 
 
 class Tuner:
-    """Each answer follows from the outcomes so far, oldest first, so a search can go on from any point."""
+    """Chooses each trial's values from the outcomes so far, oldest first, so that a search can go on from any point."""
 
     def __init__(self, start: Start) -> None:
         self.start = start
@@ -114,7 +114,7 @@ class Tuner:
         return best
 
     def should_cut(self, trial: Outcome, outcomes: Sequence[Outcome], untrained: Outcome | None) -> bool:
-        """The user's own values always train to the end, since the verdict needs their score."""
+        """Tell whether a rate's trial is hopeless. The user's own values always finish, for the verdict."""
         leader = self.choice(outcomes, untrained)
         if leader is None or trial.values == self.own or trial.values.keys() != self.own.keys():
             return False

@@ -26,7 +26,7 @@ More runs lie that close by chance much less often, so with k runs the factor is
 
 @dataclass
 class Verdict:
-    """`gain` is how much better the candidate is, and `low` and `high` bound it. Each is None if it is not known."""
+    """How a candidate compares. `gain` is how much better it is, and `low` and `high` bound that, if they are known."""
 
     outcome: Literal["better", "no_difference", "worse"]
     sentence: str

@@ -49,7 +49,7 @@ class Seat:
 
     @classmethod
     def own(cls, sharing: int | None) -> "Seat":
-        """A rank has one device. With `sharing`, that many agents divide all of the host's devices among them."""
+        """Return this agent's seat, with one device. With `sharing`, that many agents divide the host's devices."""
         rank = int(os.environ.get("LOCAL_RANK", 0))
         devices = {}
         for name, entries in visible_devices().items():

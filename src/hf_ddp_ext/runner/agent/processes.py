@@ -37,7 +37,7 @@ class Child:
         self._descendants: set[psutil.Process] = set()
 
     def note_descendants(self) -> None:
-        """Once the child has died, nothing else would lead to those that have left its process group."""
+        """Remember the child's descendants. After its death, nothing leads to those that left its process group."""
         with suppress(psutil.Error):
             self._descendants = {each for each in self._descendants if each.is_running()}
             self._descendants.update(psutil.Process(self.process.pid).children(recursive=True))
@@ -94,7 +94,7 @@ class Starter:
 
     @contextmanager
     def _environment(self, more: Mapping[str, str]) -> Iterator[None]:
-        """With one hash seed, a set of labels has the same order on all ranks and in all trials."""
+        """Set a child's variables for a while. With one hash seed, a set of labels has one order in all runs."""
         before = dict(os.environ)
         wanted = {"PYTHONHASHSEED": "0"} | environment.without_launcher(before) | self._early | dict(more)
         entry.set_environment(wanted)

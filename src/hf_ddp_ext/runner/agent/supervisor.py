@@ -16,8 +16,8 @@ from hf_ddp_ext.distributed import store
 from hf_ddp_ext.errors import PREEMPTED_EXIT_CODE, Preempted, RankFailure
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
+from hf_ddp_ext.monitor.rank_status import Status
 from hf_ddp_ext.monitor.report import Report, sentence
-from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.runner.agent import environment
 from hf_ddp_ext.runner.agent.environment import Seat
 from hf_ddp_ext.runner.agent.processes import Child, Starter
@@ -100,7 +100,7 @@ class Agent:
 
 
 def _agreed(results: list[ChildResult], failure: Report | None) -> ChildResult:
-    """A rank that asks for a restart, or has had SIGTERM, leaves at once, and the others may fail because of that."""
+    """Return the group's result. A restart or a SIGTERM on one rank counts before the failures that it causes."""
     for end in ("restart", "preempted"):
         if result := next((each for each in results if each.end == end), None):
             return result
@@ -108,7 +108,7 @@ def _agreed(results: list[ChildResult], failure: Report | None) -> ChildResult:
 
 
 def _last_lines(log: Path) -> str:
-    """Of a progress bar, only its last state is kept."""
+    """Return the end of a log, with only the last state of each progress bar."""
     with suppress(OSError), log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in file.read().decode(errors="replace").split("\n")]
@@ -140,7 +140,9 @@ class _Watch:
         self._result: ChildResult | None = None
         self._began = self._looked_at = time.monotonic()
         self._deadline = float("inf")
-        self._has_signalled = self._has_reminded = self._has_only_exited = False
+        self._has_signalled = False
+        self._has_reminded = False
+        self._has_only_exited = False
 
     def follow(self, caller: Caller | None, limit: float | None) -> ChildResult:
         """Raise what `job.check` raises, as when the trial is cancelled."""
@@ -234,7 +236,7 @@ class _Watch:
         return self._failure(f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}")
 
     def _failure(self, how: str) -> ChildResult:
-        """A job that our monitor has ended, as after a hang, has left its report."""
+        """Return the result of a child that gave none. If our monitor has ended it, its report has the cause."""
         cause = f"{sentence(self._place.who)} {how}."
         with suppress(OSError, ValueError, KeyError):
             told = json.loads(self._error_file.read_text(encoding="utf-8"))["message"]["message"].partition("\n")[0]

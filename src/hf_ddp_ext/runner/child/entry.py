@@ -18,15 +18,15 @@ import psutil
 from hf_ddp_ext import masking
 from hf_ddp_ext.errors import Preempted, RankFailure, SetupError
 from hf_ddp_ext.monitor import job as jobs
+from hf_ddp_ext.monitor.rank_status import Status
 from hf_ddp_ext.monitor.report import Report
-from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.runner import compat
 from hf_ddp_ext.runner.agent import preload
 from hf_ddp_ext.runner.child.probe import Probe
 from hf_ddp_ext.runner.child.scored_runs import Final, Trial
 from hf_ddp_ext.runner.child.script_run import Run
 from hf_ddp_ext.runner.task import ChildResult, ChildTask, ProbeRun, Surroundings, TrialRun
-from hf_ddp_ext.search.worker.runner import ends_search
+from hf_ddp_ext.search.worker.trial_runner import ends_search
 
 
 class ScriptError(RuntimeError):
@@ -118,6 +118,8 @@ class _Ending:
         os._exit(0)
 
     def failure(self, error: BaseException) -> ChildResult:
+        if isinstance(self.run, Probe):
+            error = self.run.unknown_flag(error) or error
         cause = ScriptError(f"The script called sys.exit({error.code!r}).") if isinstance(error, SystemExit) else error
         if isinstance(error, RankFailure):
             report: Report = error.report
@@ -129,7 +131,7 @@ class _Ending:
         report.trial = self._task.kind.order.number if isinstance(self._task.kind, TrialRun) else None
         if is_ours:
             report.cause = report.message
-        report.remedy = self.run.advice(error) if self.run else ""
+        report.remedy = ""
         return ChildResult("failed", report=report, progress=self.run.progress if self.run else None)
 
 
@@ -142,7 +144,7 @@ def _as_python_would_show(error: BaseException) -> str:
 
 
 def _die_with_agent(lifeline: Connection) -> None:
-    """The agent holds the other end of the pipe, and never writes. However it ends, the pipe closes."""
+    """Have this process killed when the agent ends, which closes the agent's end of the pipe."""
     if sys.platform != "win32":
         os.setsid()
     if sys.platform == "linux":

@@ -5,6 +5,7 @@ study goes on, and must not be another run's result.
 """
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -12,13 +13,15 @@ from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
 from typing import NoReturn
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.patching import apply_for_good, when_imported
-from hf_ddp_ext.runner.child import audit
 from hf_ddp_ext.runner.child.scope import Scope
+from hf_ddp_ext.runner.script import audit
 from hf_ddp_ext.runner.script.program import Script
 from hf_ddp_ext.runner.undo import undo_list
 from hf_ddp_ext.runner.undo.recorder import Change, Recorder, Writer
@@ -27,7 +30,8 @@ _MOST_LISTED = 200
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _NOT_THE_MODEL = ("training_args", "optimizer", "scheduler", "rng_state", "scaler")
 _EDITS = ("os.chmod", "os.chown", "os.utime", "os.truncate")
-_EVENTS = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink", "shutil.rmtree", *_EDITS)
+_UNLINKS = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink", "shutil.rmtree")
+_BESIDE_A_DATABASE = ("", "-journal", "-wal", "-shm")
 _TOKENIZER_FILES = ("vocab.json", "merges.txt", "vocab.txt", "unigram.json")
 
 
@@ -51,7 +55,7 @@ class RunFiles:
         self._is_training = False
         self._thread = threading.local()
         self._enter("preparing")
-        audit.listen(_EVENTS, self._hear)
+        audit.listen(["open", "sqlite3.connect", *_EDITS, *_UNLINKS], self._hear)
         when_imported("torch.serialization", self._patch_torch)
         when_imported("safetensors.torch", self._patch_safetensors)
         when_imported("safetensors.numpy", self._patch_safetensors)
@@ -72,14 +76,17 @@ class RunFiles:
             self._is_training = False
 
     def before_scoring(self) -> None:
-        """What follows decides the score, so the files that have been read so far count."""
+        """Take the files read so far for the score's inputs, and stop if one of them is another run's."""
         self._inputs = list(self._read)
         if self._foreign:
             self._stop(SearchRefused(self._foreign))
 
     def _enter(self, stage: undo_list.Stage) -> None:
         def while_waiting() -> None:
-            say_once("This trial waits for another, which is writing files that all trials share.")
+            say_once(
+                "This trial waits for another, which is writing files that all trials share. If that one is stuck, "
+                "end it with `hf-ddp study stop --trial N`, or set --trial-timeout."
+            )
             jobs.current().progress()
 
         self._stage = stage
@@ -140,6 +147,9 @@ class RunFiles:
                 self._before_reading(os.path.abspath(name))
             elif not (os.path.isdir(name) or (flags & os.O_EXCL and os.path.lexists(name))):
                 return [(os.path.realpath(name), "replace" if flags & os.O_TRUNC else "edit")]
+        elif event == "sqlite3.connect":  # its writes are not heard, so a connection that may write counts as one
+            if (database := _writable_database(name)) and not self.scope.is_ours(database):
+                return [(database + ending, "edit") for ending in _BESIDE_A_DATABASE]
         elif event in _EDITS:
             return [(os.path.realpath(name), "edit")] if os.path.isfile(name) else []
         elif event == "os.rename":
@@ -191,7 +201,7 @@ class RunFiles:
             self._read[path] = None
 
     def _is_earlier_model(self, path: str) -> bool:
-        """A model that the run began from may be loaded again, as when an adapter is merged into it."""
+        """Tell whether these are an earlier run's weights. The model that this run began from may be loaded again."""
         is_loaded_late = self._has_trained and self._writer.keep_in is not None and is_weights(path)
         if not (is_loaded_late and self.scope.is_in_output_dir(path)) or self.is_own(path):
             return False
@@ -216,7 +226,7 @@ class RunFiles:
         when_imported("transformers.modeling_utils", lambda m: apply_for_good(m, "safe_open", self.read_natively))
 
     def write_natively(self, place: int, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        """`place` is that of the path among the arguments, unless it is given by name."""
+        """Record a path before it is written. `place` is its position among the arguments, unless it has a name."""
         name = args[place] if len(args) > place else kwargs.get("path", kwargs.get("f"))
         self._hear("open", (name, "w", os.O_WRONLY | os.O_TRUNC))
         return original(*args, **kwargs)
@@ -236,7 +246,7 @@ class RunFiles:
         kwargs_iterable: Iterable[dict[str, object]],
         **kwargs: object,
     ) -> object:
-        """With `num_proc`, `save_to_disk` hands each shard's path to a spawned worker, which has no audit hook."""
+        """Record the shards of `save_to_disk`. With `num_proc`, spawned workers write them, which have no hook."""
         shards = list(kwargs_iterable)
         for name in (str(shard["fpath"]) for shard in shards if "fpath" in shard):
             if "://" not in name:
@@ -250,6 +260,14 @@ class RunFiles:
 
 def is_weights(path: str) -> bool:
     return path.endswith(_WEIGHTS) and not os.path.basename(path).startswith(_NOT_THE_MODEL)
+
+
+def _writable_database(name: str) -> str | None:
+    """Return the file that `sqlite3.connect` opens for a name or a URI, unless it is only to be read."""
+    uri = urlsplit(name)
+    path = url2pathname(uri.path) if uri.scheme == "file" else name
+    is_harmless = path in ("", ":memory:") or re.search(r"mode=(ro|memory)\b|immutable=1", uri.query)
+    return None if is_harmless else os.path.realpath(path)
 
 
 def _resolved(name: object, folder_descriptor: object) -> str:

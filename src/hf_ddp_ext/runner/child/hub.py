@@ -6,15 +6,12 @@ from typing import Any
 
 from hf_ddp_ext.patches import HUB_WRITES
 from hf_ddp_ext.patching import apply_for_good, when_imported
-from hf_ddp_ext.runner.script import hooks
 
 _NOWHERE = "https://huggingface.co/not/pushed"
 
 
 def block_pushes() -> None:
-    """From now on, the ways to write to the Hub succeed without doing anything."""
-    hooks.before_arguments.append(lambda args: setattr(args, "push_to_hub", False))
-    hooks.after_trainer.append(_keep_trainer_from_pushing)
+    """Make the ways to write to the Hub succeed without doing anything."""
     when_imported("huggingface_hub.hf_api", _patch_api)
     when_imported("transformers.utils.hub", lambda module: _patch_pushes(module.PushToHubMixin))
     when_imported("datasets", lambda module: _patch_pushes(module.Dataset, module.DatasetDict))
@@ -32,7 +29,7 @@ def _patch_pushes(*classes: type) -> None:
         apply_for_good(cls, "push_to_hub", _commit_nothing)
 
 
-def _keep_trainer_from_pushing(trainer: Any) -> None:
+def keep_from_pushing(trainer: Any) -> None:
     trainer.args.push_to_hub = False
     _patch_pushes(type(trainer))
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from hf_ddp_ext import masking
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.runner.child.script_run import Ending, Run, Train
+from hf_ddp_ext.runner.child.script_run import Ending, Run
 from hf_ddp_ext.runner.script import flags, routes
 from hf_ddp_ext.runner.script.compat import flags_of
+from hf_ddp_ext.runner.script.hooks import Train
 from hf_ddp_ext.runner.task import ChildResult, ChildTask, Findings, ProbeRun, Surroundings
 from hf_ddp_ext.trials.scoring import seeds
 
@@ -31,7 +32,6 @@ class Probe(Run):
         super().__init__(task, surroundings, ending)
         self._probe = probe
         self._findings = Findings()
-        self._routes.on_parse = self._try_values
         self._routes.wandb.is_muted = True
         self._loaded_with = surroundings.loaded_with
         self._variables = dict(os.environ) | self._loaded_with
@@ -40,10 +40,10 @@ class Probe(Run):
         self._watching_imports = Patcher()
         self._watching_imports.apply(builtins, "__import__", self._import)
 
-    def _meet_arguments(self, args: "TrainingArguments") -> None:
+    def meet_arguments(self, args: "TrainingArguments") -> None:
         from hf_ddp_ext.trainer.training import merging
 
-        super()._meet_arguments(args)
+        super().meet_arguments(args)
         self._watching_imports.close()  # the arguments set variables themselves
         if self._task.stands_in_for > 1:  # a trial does this by itself
             merging.raise_accumulation(args, self._task.stands_in_for)
@@ -61,7 +61,7 @@ class Probe(Run):
                 self._ending.finish(ChildResult("restart", early_variables=early))
         return original(name, module, *args, **kw)
 
-    def _try_values(
+    def meet_parser(
         self, parser: argparse.ArgumentParser, parse: Callable[[Mapping[str, flags.Value]], object]
     ) -> None:
         self._findings.has_output_flag |= bool(flags.find(parser, routes.OUTPUT))
@@ -72,7 +72,8 @@ class Probe(Run):
             try:
                 parse(values)
             except ValueError as error:
-                if "argument -" in str(error):  # another required flag may be missing, which is no fault of the value
+                # Another required flag may be missing, which is no fault of the value.
+                if isinstance(error.__context__, argparse.ArgumentError) and error.__context__.argument_name:
                     self._ending.refuse(SetupError(str(error)))
 
     def _train(self, trainer: "Trainer", train: Train) -> NoReturn:

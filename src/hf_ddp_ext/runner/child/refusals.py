@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.patching import apply_for_good, when_imported
-from hf_ddp_ext.runner.child import audit
+from hf_ddp_ext.runner.script import audit
 
 Stop = Callable[[Exception], NoReturn]
 
@@ -72,7 +72,7 @@ def launcher_refusal(script: str, what: str) -> SearchRefused:
 
 
 def refuse_other_devices(script: str, own: Mapping[str, str], stop: Stop) -> None:
-    """`own` has the variables that give this trial its share of the host's devices."""
+    """Stop a script that changes one of the variables in `own`, which give this trial its share of the devices."""
 
     def hear(event: str, args: tuple[object, ...]) -> None:
         name, value = (os.fsdecode(each) for each in args)  # type: ignore[arg-type]

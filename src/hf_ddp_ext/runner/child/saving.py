@@ -78,7 +78,7 @@ class TrialSaving:
         return output_dir
 
     def _bring_out(self, own: Path, scripts: Path, trainer: Trainer) -> None:
-        """Collective."""
+        """Collective: move what the training has saved to where the script looks for it."""
         if self._active.is_leader:
             for file in [path for path in own.rglob("*") if path.is_file() and "tfevents" not in path.name]:
                 _move(file, scripts / file.relative_to(own))
@@ -92,10 +92,10 @@ class TrialSaving:
         return str(self._folder)
 
     def claim(self, args: TrainingArguments) -> None:
-        """The agent has claimed the trial's folder."""
+        """Do nothing, since the agent has claimed the trial's folder."""
 
     def point_at(self, args: TrainingArguments) -> None:
-        """The script's own folder stays in place."""
+        """Do nothing, since the script's own folder stays in place."""
 
     def for_training(self, args: TrainingArguments, resumes: bool) -> list[str]:
         return self._earlier_tries

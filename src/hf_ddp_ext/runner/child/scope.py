@@ -44,7 +44,7 @@ class Scope:
         self._output_dirs.add(Path(os.path.realpath(os.path.expanduser(folder))))
 
     def is_in_output_dir(self, path: str) -> bool:
-        """An output folder that holds the whole project says nothing about a file in it."""
+        """Tell whether a path lies in an output folder, other than one that holds the whole project."""
         folders = [folder for folder in self._output_dirs if not self._project.is_relative_to(folder)]
         return any(map(Path(path).is_relative_to, folders))
 
@@ -82,7 +82,7 @@ class Scope:
         return any(path.is_relative_to(cache) and not self._project.is_relative_to(cache) for cache in caches)
 
     def _is_older_than_command(self, path: Path) -> bool:
-        """A file that was in the temporary folder before we came may be a model that the user keeps there."""
+        """Tell whether a file was there before we came, as a model that the user keeps in the temporary folder is."""
         with suppress(OSError):
             return path.lstat().st_mtime < self._began
         return False

@@ -12,8 +12,8 @@ from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.log import nearest
 from hf_ddp_ext.runner import compat
 from hf_ddp_ext.runner.child import refusals
-from hf_ddp_ext.runner.child.script_run import Ending, Run, Train, resume_argument
-from hf_ddp_ext.runner.script import hooks
+from hf_ddp_ext.runner.child.script_run import Ending, Run, resume_argument
+from hf_ddp_ext.runner.script.hooks import Train
 from hf_ddp_ext.runner.task import ChildResult, ChildTask, FinalRun, Surroundings, TrialRun
 from hf_ddp_ext.search.rpc import Caller
 from hf_ddp_ext.search.study.folders import StaleStates
@@ -46,17 +46,16 @@ class ScoredRun(Run):
         self._scorer: Scorer | None = None
         self._has_trained = False
         self._logged: dict[str, float] = {}
-        self._routes.wandb.on_log = self._note_logged
-        hooks.after_trainer.append(self._equip)
 
-    def _note_logged(self, numbers: dict[str, float]) -> None:
+    def meet_logged(self, numbers: dict[str, float]) -> None:
         if not numbers.keys().isdisjoint(self._request.metric.spellings):
             self._files.before_scoring()
         self._logged |= numbers
 
-    def _equip(self, trainer: "Trainer") -> None:
+    def meet_trainer(self, trainer: "Trainer") -> None:
         from hf_ddp_ext.trials.scoring.scorer import Scorer
 
+        super().meet_trainer(trainer)
         self._scorer = self._scorer or Scorer(self._request, self._active, self._patcher, self._on_news)
         self._scorer.equip(trainer)
 
@@ -64,7 +63,7 @@ class ScoredRun(Run):
         self._files.before_scoring()
 
     def _score(self) -> Score:
-        """On rank 0, when the score is complete."""
+        """Return the run's score. Call it on rank 0, when the score is complete."""
         assert self._scorer is not None
         metric = self._request.metric
         if metric.file_and_key:
@@ -88,7 +87,7 @@ class ScoredRun(Run):
         return numbers[key]
 
     def _places_of(self, file: str) -> list[str]:
-        """A file that the user names in the script's output folder lies in the trial's own, if it was given that."""
+        """Return where a file may be. One in the script's output folder lies in the trial's, if it was given that."""
         parts = Path(file).parts
         inside = [os.path.join(self._task.output_dir or "", *parts[start:]) for start in range(1, len(parts))]
         return [*(inside if self._task.output_dir else []), file]
@@ -103,7 +102,7 @@ def _numbers_in(value: object, key: str = "") -> list[tuple[str, float]]:
 
 
 class Trial(ScoredRun):
-    """Its trainers are part of a trial, just as in an objective of `optimize`. It ends when its score is complete."""
+    """A run whose trainers are part of a trial, as under `optimize`. It ends when its score is complete."""
 
     def __init__(
         self, task: ChildTask, trial: TrialRun, surroundings: Surroundings, caller: Caller, ending: Ending
@@ -122,10 +121,10 @@ class Trial(ScoredRun):
     def progress(self) -> tuple[int, int] | None:
         return self._trial.progress
 
-    def _equip(self, trainer: "Trainer") -> None:
+    def meet_trainer(self, trainer: "Trainer") -> None:
         from hf_ddp_ext.runner.child.saving import TrialSaving
 
-        super()._equip(trainer)
+        super().meet_trainer(trainer)
         self._saving = self._saving or TrialSaving(self._trial, self._writer, self._files, self._is_side_by_side)
         self._saving.equip(trainer)
 
@@ -179,10 +178,10 @@ class Final(ScoredRun):
     def __init__(self, task: ChildTask, final: FinalRun, surroundings: Surroundings, ending: Ending) -> None:
         super().__init__(task, final.request, None, surroundings, ending)
 
-    def _equip(self, trainer: "Trainer") -> None:
+    def meet_trainer(self, trainer: "Trainer") -> None:
         from hf_ddp_ext.trials import hub_push
 
-        super()._equip(trainer)
+        super().meet_trainer(trainer)
         hub_push.leave_out_own_files()
 
     def _train(self, trainer: "Trainer", train: Train) -> Any:

@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 import time
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
@@ -15,6 +14,7 @@ from hf_ddp_ext.runner.child import hub, refusals
 from hf_ddp_ext.runner.child.files import RunFiles
 from hf_ddp_ext.runner.child.scope import Scope
 from hf_ddp_ext.runner.script import hooks, routes
+from hf_ddp_ext.runner.script.hooks import Train
 from hf_ddp_ext.runner.script.routes import Routes
 from hf_ddp_ext.runner.task import ChildResult, ChildTask, FileUse, FinalRun, ProbeRun, Surroundings
 from hf_ddp_ext.search.worker import hub_lookups
@@ -22,9 +22,6 @@ from hf_ddp_ext.search.worker import hub_lookups
 if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
 
-
-Train = partial[Any]
-"""A call of `train()`, whose first argument is the trainer."""
 
 _OWN_FLAGS = ("--nproc-per-node", "--count", "--ranks-per-trial", "--scheduler", "--storage", "--study-name", "--set")
 
@@ -36,7 +33,7 @@ class Ending(Protocol):
     def refuse(self, error: Exception) -> NoReturn: ...
 
 
-class Run:
+class Run(hooks.Listener):
     """Runs the script with its values, and hears of its files and its trainings."""
 
     def __init__(self, task: ChildTask, surroundings: Surroundings, ending: Ending) -> None:
@@ -49,10 +46,10 @@ class Run:
         self._files = RunFiles(task.script, surroundings.writer, Scope(task), ending.refuse)
         self._patcher = Patcher()
         """It never closes, since the process ends with the run."""
-        hooks.before_arguments.append(self._meet_arguments)
-        hooks.before_training.append(self._surround_train)
+        self._is_final = isinstance(task.kind, FinalRun)
+        hooks.listeners.append(self)
         apply_for_good(argparse.ArgumentParser, "error", _refuse_flags)
-        if not isinstance(task.kind, FinalRun):
+        if not self._is_final:
             self._keep_from_the_world(surroundings)
 
     @property
@@ -68,10 +65,16 @@ class Run:
         refusals.refuse_own_search(name, refuse)
         refusals.refuse_launchers(name, refuse)
         refusals.refuse_other_devices(name, surroundings.devices, refuse)
-        hooks.after_trainer.append(lambda trainer: refusals.refuse_search_of(type(trainer), name, refuse))
 
-    def _meet_arguments(self, args: "TrainingArguments") -> None:
+    def meet_arguments(self, args: "TrainingArguments") -> None:
         self._files.scope.add_output_dir(str(args.output_dir or "trainer_output"))
+        if not self._is_final:
+            args.push_to_hub = False
+
+    def meet_trainer(self, trainer: "Trainer") -> None:
+        if not self._is_final:
+            hub.keep_from_pushing(trainer)
+            refusals.refuse_search_of(type(trainer), self._task.script.name, self._ending.refuse)
 
     def execute(self) -> ChildResult:
         """Raise what the script raised, unless that was a normal exit."""
@@ -88,7 +91,7 @@ class Run:
         """Complete the result with what is known only at the very end."""
         result.files = FileUse(self._files.inputs(), self._files.rewritten())
 
-    def _surround_train(self, trainer: "Trainer", train: Train) -> Any:
+    def surround_train(self, trainer: "Trainer", train: Train) -> Any:
         if os.getpid() != self._pid:
             self._ending.refuse(refusals.launcher_refusal(self._task.script.name, "processes of its own"))
         try:
@@ -112,15 +115,15 @@ class Run:
             return None
         return None if self._files.is_own(os.path.join(asked, "trainer_state.json")) else str(asked)
 
-    def advice(self, error: BaseException) -> str:
-        """Return what to say if the script has refused a flag among its fixed arguments."""
+    def unknown_flag(self, error: BaseException) -> SetupError | None:
+        """Return a better error if this one is about a flag among the fixed arguments that the script lacks."""
         known = [f"--{name}" for name in self._routes.own[routes.FLAG]]
         for flag in (word.partition("=")[0] for word in self._routes.left_over if word.startswith("--")):
             if flag not in known and re.search(rf"{re.escape(flag)}(?![\w-])", str(error)):
                 is_ours = flag.replace("_", "-") in _OWN_FLAGS
                 hint = " The flags of hf-ddp go before the file." if is_ours else nearest(flag, known)
-                return f"{self._task.script.name} has no flag {flag}.{hint}"
-        return ""
+                return SetupError(f"{self._task.script.name} has no flag {flag}.{hint}")
+        return None
 
 
 def resume_argument(train: Train) -> object:

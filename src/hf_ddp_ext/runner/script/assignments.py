@@ -55,7 +55,7 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> list[ast.stmt]:
-        """A statement with several targets is followed by one more for each of them."""
+        """Route an assignment's value. A statement with several targets is followed by one more for each."""
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         if node.value is None:
             return [node]

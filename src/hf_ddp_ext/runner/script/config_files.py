@@ -17,6 +17,7 @@ import chardet
 from ruamel.yaml import YAMLError
 
 from hf_ddp_ext.patching import apply_for_good
+from hf_ddp_ext.runner.script import audit
 from hf_ddp_ext.runner.script.config_text import Key, TomlText, YamlText
 from hf_ddp_ext.runner.script.flags import Value
 from hf_ddp_ext.runner.script.source import Source
@@ -50,7 +51,7 @@ class ConfigFiles:
         self.takes_new_files = True
 
     def watch(self) -> None:
-        sys.addaudithook(self._hear)
+        audit.listen(["open", "os.rename"], self._hear)
         apply_for_good(io, "open", self.open)
         # datasets pickles a mapped function with all that it calls, so `open` must be pickled by its name.
         vars(io.open)["__reduce_ex__"] = lambda protocol: (pkgutil.resolve_name, ("io:open",))
@@ -59,13 +60,13 @@ class ConfigFiles:
             apply_for_good(Path, "open", _open_path)
 
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:
-        """A file that this run has written holds no settings of the user's."""
+        """Note a file that this run writes, which therefore holds no settings of the user's."""
         is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
         if (is_write or event == "os.rename") and (path := _config_path(args[0 if is_write else 1])):
             self._copies[path] = None
 
     def open(self, original: Callable[..., IO[Any]], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
-        """An opener supplies the copy, so the file object's name and the audit event are those of the real file."""
+        """Stand in for `open`. An opener supplies the copy, so the name and the audit event are the real file's."""
         path = _config_path(file)
         if path and set(mode) <= set("rbt") and (data := self._copy_of(path, original)):
             kwargs["opener"] = partial(_open_copy, data)

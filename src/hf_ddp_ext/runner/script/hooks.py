@@ -9,21 +9,42 @@ import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from argparse import ArgumentParser
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hf_ddp_ext.patching import apply_for_good, when_imported
+from hf_ddp_ext.runner.script.flags import Value
 from hf_ddp_ext.trainer.fields import DDPFields
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
-before_arguments: list[Callable[["TrainingArguments"], None]] = []
-"""Functions to call with each object of training arguments, before its `__post_init__`."""
-after_trainer: list[Callable[["Trainer"], None]] = []
-"""Functions to call with each trainer that the script has built."""
-before_training: list[Callable[["Trainer", "functools.partial[Any]"], Any]] = []
-"""Functions that surround each `train()`. They get the trainer and the call."""
+Train = functools.partial[Any]
+"""A call of `train()`, whose first argument is the trainer."""
+
+
+class Listener:
+    """Hears of what a script does, once it is in `listeners`. A subclass overrides what it needs."""
+
+    def meet_parser(self, parser: ArgumentParser, parse: Callable[[Mapping[str, Value]], object]) -> None:
+        """Hear of a parser that is about to read the command line. `parse` tries other values on it."""
+
+    def meet_arguments(self, args: "TrainingArguments") -> None:
+        """Hear of training arguments, before their `__post_init__`."""
+
+    def meet_trainer(self, trainer: "Trainer") -> None:
+        """Hear of a trainer that has been built."""
+
+    def surround_train(self, trainer: "Trainer", train: Train) -> Any:
+        """Make the call, and return its result. The last listener is the outermost."""
+        return train()
+
+    def meet_logged(self, numbers: dict[str, float]) -> None:
+        """Hear of numbers that the script itself logs to Weights & Biases."""
+
+
+listeners: list[Listener] = []
 
 _IS_OURS = "hf_ddp_ext_was_added"
 
@@ -87,8 +108,8 @@ def _post_init(
     if type(args).__post_init__ is not cls.__post_init__:
         original(args, *rest)
         return
-    for listener in before_arguments:
-        listener(args)
+    for listener in listeners:
+        listener.meet_arguments(args)
     from hf_ddp_ext import arguments
 
     if isinstance(args, DDPFields):  # the mixin does it
@@ -114,19 +135,19 @@ def _add_our_callback(original: Callable[..., None], *args: "Trainer", **kwargs:
         call.arguments["callbacks"] = [added, *callbacks]
     original(*call.args, **call.kwargs)
     cls = type(args[0])
-    if before_training and not hasattr(cls.train, _IS_OURS):
+    if listeners and not hasattr(cls.train, _IS_OURS):
         apply_for_good(cls, "train", functools.partial(_train, cls))
         setattr(cls.train, _IS_OURS, True)
-    for listener in after_trainer:
-        listener(args[0])
+    for listener in listeners:
+        listener.meet_trainer(args[0])
 
 
 def _train(cls: type["Trainer"], original: Callable[..., Any], trainer: "Trainer", *args: object, **kw: object) -> Any:
-    """Surround `train` with `before_training`. It is put on the trainer's own class, outside a subclass's `train`."""
+    """Let the listeners surround `train`. It is put on the trainer's own class, outside a subclass's `train`."""
     call = functools.partial(original, trainer, *args, **kw)
     if type(trainer).train is cls.train:
-        for surround in before_training:
-            call = functools.partial(surround, trainer, call)
+        for listener in listeners:
+            call = functools.partial(listener.surround_train, trainer, call)
     return call()
 
 

@@ -38,7 +38,7 @@ _CONFIG_LIBRARIES = ("transformers", "peft", "trl", "sentence_transformers")
 _PLAIN = (bool, int, float, str, type(None))
 
 
-class Routes:
+class Routes(hooks.Listener):
     """One run of a script with these values.
 
     The names in `withheld` get their values only where the script has none of its own. `output_dir` is given only to a
@@ -71,8 +71,6 @@ class Routes:
         """By route, all names that the script has shown so far, with its own values."""
         self.left_over: list[str] = []
         """Words of the command line that the last parser did not know."""
-        self.on_parse: Callable[[argparse.ArgumentParser, Callable[[Mapping[str, Value]], object]], None] | None = None
-        """It is called with each parser, and a function that tries other values on it."""
         self.wandb = WandbConfig(self._values, withheld, partial(self._take, WANDB), self.own[WANDB])
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -92,7 +90,7 @@ class Routes:
         self.taken |= dict.fromkeys(given, FLAG)
         arguments = [*arguments, *self._unseen_flags()]
         hooks.install()
-        hooks.before_arguments.insert(0, self._set_arguments)
+        hooks.listeners.insert(0, self)
         apply_for_good(argparse.ArgumentParser, "parse_known_args", self.parse)
         hydra_config.watch(self._waiting_for_hydra, partial(self._take, HYDRA), self.own[HYDRA], self._withheld)
         self._watch_classes()
@@ -115,6 +113,10 @@ class Routes:
                 )
             if refusal := self._refusals.get((self.taken.setdefault(name, WANDB), name)):
                 raise SetupError(refusal)
+
+    def surround_train(self, trainer: object, train: hooks.Train) -> Any:
+        self.refuse_lost_names()
+        return train()
 
     def _take(self, route: str, name: str) -> bool:
         """Note that a name has this route. Return whether its value should be given there."""
@@ -151,8 +153,8 @@ class Routes:
         """Stand in for `parse_known_args`."""
         words = sys.argv[1:] if args is None else list(args)
         values = self._for_parser(parser, words)
-        if self.on_parse:
-            self.on_parse(parser, lambda others: flags.parse(original, parser, words, values | dict(others)))
+        for listener in hooks.listeners:
+            listener.meet_parser(parser, lambda others: flags.parse(original, parser, words, values | dict(others)))
         parsed, self.left_over = flags.parse(original, parser, words, values, namespace)
         declared = self.source.places_of_flags()
         typed = {compat.flags_of(parser).get(word.partition("=")[0]) for word in words}
@@ -239,7 +241,7 @@ class Routes:
         """Return, for each field of a class that has a value, the name of that value."""
         return {name.rpartition(".")[2]: name for name in self._values if name.rpartition(".")[0] == class_name}
 
-    def _set_arguments(self, args: Any) -> None:
+    def meet_arguments(self, args: Any) -> None:
         """Give training arguments their values before `__post_init__`, so that all that it derives follows."""
         fields = [each.name for each in dataclasses.fields(args) if each.init]
         names = {field: field for field in fields if field in self._values}

@@ -23,7 +23,7 @@ class Translator(TransformerManager):
     """Turns a cell into Python, with each statement on the line that it had."""
 
     def do_one_token_transform(self, lines: list[str]) -> tuple[bool, list[str]]:
-        """IPython joins the lines of a command that goes on after a backslash, so blank ones take their place."""
+        """Transform one command, with a blank line for each line that IPython has joined after a backslash."""
         has_changed, new = super().do_one_token_transform(lines)
         after = next((n for n, (old, now) in enumerate(zip(lines, new, strict=False), 1) if old != now), 0)
         return has_changed, [*new[:after], *["\n"] * (len(lines) - len(new)), *new[after:]]

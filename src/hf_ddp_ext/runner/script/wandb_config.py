@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from hf_ddp_ext.patching import apply_for_good, when_imported
+from hf_ddp_ext.runner.script import hooks
 from hf_ddp_ext.runner.script.flags import Value
 
 # W&B's own objects. It is not a dependency.
@@ -32,7 +33,6 @@ class WandbConfig:
         self.has_run = False
         self.is_muted = False
         """The script's runs go nowhere, because this run of it is no trial."""
-        self.on_log: Callable[[dict[str, float]], None] = lambda numbers: None
         when_imported("wandb", self._patch)
 
     def _patch(self, wandb: ModuleType) -> None:
@@ -106,10 +106,9 @@ class WandbConfig:
     def _note_logged(self, data: Mapping[str, object]) -> None:
         """Pass on the numbers that the script logs. Those of Trainer's callback do not say which data they are for."""
         if _is_from_script() and isinstance(data, Mapping):
-            numbers = {
-                name: value for name, value in data.items() if isinstance(value, Real) or getattr(value, "ndim", 1) == 0
-            }
-            self.on_log({name: float(value) for name, value in numbers.items()})  # type: ignore[arg-type]
+            names = [name for name, value in data.items() if isinstance(value, Real) or getattr(value, "ndim", 1) == 0]
+            for listener in hooks.listeners:
+                listener.meet_logged({name: float(data[name]) for name in names})  # type: ignore[arg-type]
 
 
 def _is_from_script() -> bool:

@@ -1,1 +1,1 @@
-"""`hf-ddp sweep`: a search in which each trial runs a script as a job of its own. Start at `search.py`."""
+"""`sweep`, `tune` and `compare`, whose trials each run a script as a job of its own. Start at `script_command.py`."""

@@ -17,7 +17,7 @@ from hf_ddp_ext.runner import accelerate_config
 from hf_ddp_ext.runner.script.flags import Value, as_text
 from hf_ddp_ext.runner.sweep import edits
 from hf_ddp_ext.runner.sweep.record import SweepRecord
-from hf_ddp_ext.runner.sweep.setup import ScriptSetup
+from hf_ddp_ext.runner.sweep.script_setup import ScriptSetup
 from hf_ddp_ext.runner.sweep_file import sampling
 from hf_ddp_ext.runner.sweep_file.command import Command
 from hf_ddp_ext.runner.sweep_file.file import SweepFile
@@ -117,7 +117,7 @@ def note_files(study: optuna.Study, use: FileUse) -> None:
 
 
 def _relative(path: str) -> str:
-    """A project may be moved or copied with its study."""
+    """Return a path from the current folder, since a project may be moved or copied with its study."""
     with suppress(ValueError):  # it is on another drive
         return os.path.relpath(path)
     return path
@@ -210,5 +210,5 @@ def _as_recorded(constants: Mapping[str, Value], command: Command, switches: Col
 
 
 def _key(flag: str) -> str:
-    """HfArgumentParser takes both --max-steps and --max_steps."""
+    """Return one spelling of a flag. HfArgumentParser takes both --max-steps and --max_steps."""
     return re.sub(r"(?<=\w)-", "_", flag)

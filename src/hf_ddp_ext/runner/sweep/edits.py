@@ -32,7 +32,7 @@ def digest(path: str) -> str | None:
 
 @functools.lru_cache(4096)
 def _digest(path: str, size: int, modified: int) -> str:
-    """Of a very large file, only blocks at even distances are read."""
+    """Return a file's digest. Of a very large file, only blocks at even distances are read."""
     result = hashlib.sha256()
     is_parsed = size <= _MOST_PARSED_BYTES or path.lower().endswith(".ipynb")  # its outputs may be large
     if is_parsed and (meaning := _meaning(Path(path))) is not None:

@@ -12,8 +12,8 @@ from optuna.trial import FrozenTrial, TrialState
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.runner.script.flags import Value, as_text
 from hf_ddp_ext.runner.sweep.record import SweepRecord
+from hf_ddp_ext.runner.sweep.script_setup import ScriptSetup
 from hf_ddp_ext.runner.sweep.search_flags import SearchFlags
-from hf_ddp_ext.runner.sweep.setup import ScriptSetup
 from hf_ddp_ext.runner.sweep_file import sampling
 from hf_ddp_ext.runner.sweep_file.parameters import Stored
 from hf_ddp_ext.search.context import SearchContext
@@ -29,7 +29,7 @@ from hf_ddp_ext.tuner.verdict import Question
 
 
 class FilePlan:
-    """See `Plan` for each method. `earlier` has the values of `--start-from`."""
+    """The `Plan` that draws its trials from a sweep file. `earlier` has the values of `--start-from`."""
 
     def __init__(
         self, setup: ScriptSetup, flags: SearchFlags, budget: Budget, earlier: Sequence[Mapping[str, object]]
@@ -77,7 +77,7 @@ class FilePlan:
         return left
 
     def _queue_first(self, study: optuna.Study) -> None:
-        """A value that this file does not search, or that lies outside its range, is left to the sampler."""
+        """Queue the file's `start` and the earlier values. Those outside its ranges are left to the sampler."""
         searched = self._file.searched
         for values in filter(None, [self._file.start, *self._earlier]):
             usable = {name: value for name, value in values.items() if name in searched and searched[name].holds(value)}  # type: ignore[arg-type]
@@ -88,7 +88,7 @@ class FilePlan:
                 logger.warning(f"None of {values} lies in this file's ranges, so they are not tried first.")
 
     def _stop_when_due(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        """An Optuna callback. The scheduler fits its own work into the time, and its trials' durations hold pauses."""
+        """After a trial, stop at the target or the timeout. The scheduler fits its own work into the time."""
         budget = self._budget
         if trial.state == TrialState.COMPLETE and trial.duration and not self._flags.scheduler:
             budget.seconds_each = max(budget.seconds_each, trial.duration.total_seconds())
@@ -123,7 +123,7 @@ class FilePlan:
 
 
 def _decoded(stored: Stored) -> Value:
-    """A study holds a list as JSON text."""
+    """Return a value as the file had it. A study holds a list as JSON text."""
     with suppress(ValueError):
         if isinstance(stored, str) and isinstance(value := json.loads(stored), list) and as_text(value) == stored:
             return value

@@ -16,7 +16,7 @@ from hf_ddp_ext.runner.agent.supervisor import Agent
 from hf_ddp_ext.runner.child.files import is_weights
 from hf_ddp_ext.runner.script.flags import Value
 from hf_ddp_ext.runner.sweep import continuing, edits
-from hf_ddp_ext.runner.sweep.setup import ScriptSetup
+from hf_ddp_ext.runner.sweep.script_setup import ScriptSetup
 from hf_ddp_ext.runner.task import ChildResult, FileUse, FinalRun
 from hf_ddp_ext.search.study.final_record import FinalRecord, stamp
 from hf_ddp_ext.search.study.records import StudyRecord
@@ -41,7 +41,7 @@ def was_begun_before(study: optuna.Study, checkpoint: str) -> bool:
 
 
 class FinalRunner:
-    """Its `run` is collective. Only rank 0 has the study."""
+    """Starts the final run, and records how it went. Its `run` is collective, and only rank 0 has the study."""
 
     def __init__(self, job: Job, agent: Agent, setup: ScriptSetup, budget: Budget) -> None:
         self._job = job

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from hf_ddp_ext import masking
 from hf_ddp_ext.runner import accelerate_config
 from hf_ddp_ext.runner.script.flags import Value
-from hf_ddp_ext.runner.sweep.setup import ScriptSetup
+from hf_ddp_ext.runner.sweep.script_setup import ScriptSetup
 from hf_ddp_ext.tuner import ladder
 
 FILE = "tune-further.yaml"
 
 
 def sweep_file(setup: ScriptSetup, rates: Mapping[str, float], advised: Mapping[str, Value]) -> str:
-    """Its first trial has the advised values. Each value is written as JSON, in which text stays text."""
+    """Return the file's text, with the advised values first. Each value is JSON, in which text stays text."""
     start = {name: float(advised.get(name, own)) for name, own in rates.items()}  # type: ignore[arg-type]
     parameters: dict[str, object] = {}
     for name, rate in start.items():

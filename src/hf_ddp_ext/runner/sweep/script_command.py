@@ -25,8 +25,8 @@ from hf_ddp_ext.runner.script.source import Source
 from hf_ddp_ext.runner.sweep import continuing, final_run, further, guards, names, study_setup
 from hf_ddp_ext.runner.sweep.file_plan import FilePlan
 from hf_ddp_ext.runner.sweep.record import FirstFailures
+from hf_ddp_ext.runner.sweep.script_setup import Launch, Prober, ScriptSetup
 from hf_ddp_ext.runner.sweep.search_flags import SearchFlags
-from hf_ddp_ext.runner.sweep.setup import Launch, Prober, ScriptSetup
 from hf_ddp_ext.runner.sweep_file.command import for_shell
 from hf_ddp_ext.runner.task import TrialRun
 from hf_ddp_ext.search.context import SearchContext
@@ -63,7 +63,7 @@ class ScriptCommand:
         self._rates: dict[str, float] = {}
 
     def run(self) -> int:
-        """Collective. Return the exit code, which is the same on all ranks."""
+        """Collective: carry the command out, and return the exit code, which is the same on all ranks."""
         if place := detect.detect(os.environ):
             start.start_group(place, True, "gloo", 1800, start.join_timeout(None), is_quiet=True)
         self._job = job = jobs.current()
@@ -159,7 +159,7 @@ class ScriptCommand:
         return list(StudyRecord.of(study).baseline or ()) if is_tuning else []
 
     def _refuse_resuming(self) -> None:
-        """A final run that was interrupted may go on from its own checkpoint."""
+        """Raise if a script would resume, unless from the checkpoint of its own interrupted final run."""
         for setup in self._setups:
             checkpoint = setup.findings.resumes_from
             if checkpoint and not (self._study and final_run.was_begun_before(self._study, checkpoint)):
@@ -273,7 +273,7 @@ class ScriptCommand:
     # After the trials.
 
     def _command_of(self, side: Side) -> str:
-        """The file of `${args_json_file}` is written for it, so that the command runs as it is printed."""
+        """Return the command with a side's values, and write the file that `${args_json_file}` needs."""
         setup = self._setups[side.script]
         folder = os.path.join(setup.study_dir, f"values-{side.name}")
         setup.file.command.write_json(side.values, os.path.join(folder, "values.json"))
@@ -323,7 +323,7 @@ class ScriptCommand:
 
 
 def _lowest(in_use: Mapping[str, Sequence[float | str]]) -> float:
-    """Of several rates, the lowest is that of the pretrained layers."""
+    """Return the lowest of the optimizer's rates, which is that of the pretrained layers."""
     return min((float(rate) for rate in in_use["learning_rate"] if rate), default=math.inf)
 
 

@@ -12,8 +12,8 @@ from sqlalchemy.exc import SQLAlchemyError
 from hf_ddp_ext.errors import SetupError
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.runner.sweep import continuing, record
+from hf_ddp_ext.runner.sweep.script_setup import ScriptSetup
 from hf_ddp_ext.runner.sweep.search_flags import SearchFlags
-from hf_ddp_ext.runner.sweep.setup import ScriptSetup
 from hf_ddp_ext.search.coordinator.progress import quiet_optuna
 from hf_ddp_ext.search.options import Options, directions_of
 from hf_ddp_ext.search.study import digests, directory, folders, storage
@@ -54,7 +54,7 @@ def open_study(setups: Sequence[ScriptSetup], flags: SearchFlags, progress: Call
 
 
 def _migrate(study: optuna.Study, setup: ScriptSetup) -> None:
-    """Up to format 3, a sweep had digests of its own, and its trials' folders lay in the script's output folder."""
+    """Bring a sweep of format 3 or earlier up to date: its digests, and its trials in the script's output folder."""
     stored = record.as_stored(study)
     if stored.get("version", record.FORMAT_VERSION) == record.FORMAT_VERSION:
         return

@@ -88,7 +88,7 @@ class Command:
         return [f"{_PREFIXES.get(self.macro or '', '--')}{name}={as_text(value)}"]
 
     def write_json(self, values: Mapping[str, Value], json_file: str) -> None:
-        """Several ranks may write it at once."""
+        """Write the values' file, if the command takes one. Several ranks may do so at once."""
         if self.macro == "${args_json_file}":
             Path(json_file).parent.mkdir(parents=True, exist_ok=True)
             own = Path(f"{json_file}.{uuid.uuid4().hex}")

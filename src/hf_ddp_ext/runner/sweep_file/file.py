@@ -23,7 +23,7 @@ _KEYS = (
 
 @dataclass
 class Hyperband:
-    """`early_terminate`. An iteration is one logging of the metric."""
+    """The settings under `early_terminate`. An iteration is one logging of the metric."""
 
     bands: list[int]
     """The iterations at which trials are judged."""

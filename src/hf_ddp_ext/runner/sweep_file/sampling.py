@@ -53,7 +53,7 @@ def values_of(file: SweepFile, stored: Callable[[str, Parameter], Stored]) -> di
 
 
 def sampler_for(file: SweepFile, seed: int | None = None, trials: int = 0) -> optuna.samplers.BaseSampler:
-    """`trials` is the number that the study has already."""
+    """Return the sampler of the file's method, for a study that has so many `trials` already."""
     if file.method == "bayes":
         return BayesSampler(file.searched, seed, trials)
     return GridSampler(file.searched) if file.method == "grid" else RandomSampler(file.searched, seed)
@@ -86,7 +86,7 @@ class RandomSampler(optuna.samplers.RandomSampler):
         self._seed = seed
 
     def sample_independent(self, study: optuna.Study, trial: FrozenTrial, name: str, _: BaseDistribution) -> Stored:
-        """With a seed, a trial's values do not depend on which trial asked first."""
+        """Draw one value. With a seed, a trial's values do not depend on which trial asked first."""
         seed = None if self._seed is None else f"{self._seed} {trial.number} {name}"
         return self._parameters[name].draw(random.Random(seed))
 
@@ -124,7 +124,7 @@ class GridSampler(optuna.samplers.RandomSampler):
         return self._given[trial.number][name]
 
     def trials_left(self, study: optuna.Study) -> int:
-        """The coordinator asks this to learn how long the search is, and when it is over."""
+        """Count the queued trials and the free points, by which the coordinator knows when the search is over."""
         queued = len(study.get_trials(deepcopy=False, states=[TrialState.WAITING]))
         if self._free_point(study) is None:
             return queued
@@ -133,7 +133,7 @@ class GridSampler(optuna.samplers.RandomSampler):
         return min(queued + max(1, size - taken), sys.maxsize)
 
     def _free_point(self, study: optuna.Study, asking: int | None = None) -> Point | None:
-        """A point that has had only a false start comes last, so that a few bad points cannot block the rest."""
+        """Return the next point. One that had a false start comes last, so that it cannot block the rest."""
         tried = self._tried(study, asking)
         again = [point for point, (is_false_start, _) in tried.items() if is_false_start]
         new = (point for point in self._points() if point not in tried)

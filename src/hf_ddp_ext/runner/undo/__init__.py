@@ -2,5 +2,5 @@
 
 A run's process records each path before it changes it (`recorder.py`). When the path's last writer has ended, an agent
 moves what was written into the trial's folder and puts the original back (`restoring.py`). Both work on the list in
-`store.py`, which is on disk, so that the next command can finish after a kill.
+`undo_list.py`, which is on disk, so that the next command can finish after a kill.
 """

@@ -114,7 +114,7 @@ class Recorder:
         return entry is not None and entry.last_run == self._writer.run
 
     def _refuse_another_commands(self, entry: ChangedPath, path: str) -> None:
-        """Two commands may both make a folder, which goes again only if it is empty."""
+        """Raise if another command uses a file. Both may make a folder, which goes again only if it is empty."""
         if entry.command != self._writer.command and not os.path.isdir(path):
             raise SearchRefused(
                 f"Another hf-ddp command is using {path}, so this one stops before it touches that. Run it again when "

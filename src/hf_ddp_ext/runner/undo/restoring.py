@@ -81,7 +81,7 @@ def put_back(project: str, command: str = "", ended: Path | None = None) -> None
 
 
 def _restore_all(undo: UndoList, command: str, ended: Path | None, busy: set[str]) -> None:
-    """`busy` are the commands that still have runs, which may count on the folders that others have made."""
+    """Restore the paths of one list. The new folders of the `busy` commands stay, since their runs count on them."""
     entries = undo.entries()
     markers = {Path(name): Marker.read(Path(name)) for entry in entries for name in entry.writers}
     living = {path for path, marker in markers.items() if marker and path != ended and marker.is_alive(path, command)}

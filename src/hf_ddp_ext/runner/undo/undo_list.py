@@ -12,13 +12,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
+from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
 
 from hf_ddp_ext.errors import SetupError
+from hf_ddp_ext.log import logger
 from hf_ddp_ext.search.study import jobs
 
 NAME = ".hf-ddp-undo"
 FORMAT_VERSION = 1
+_REMIND_AFTER_S = 20.0
 _SILENT_S = 30.0
 """A writer on another host has died if its marker has not been touched for this long."""
 
@@ -105,7 +107,7 @@ class UndoList:
             with ExitStack() as held:
                 try:
                     witness = held.enter_context(path.open("a"))
-                    held.enter_context(FileLock(path))
+                    held.enter_context(_acquired(FileLock(path)))
                     if not os.path.samestat(os.fstat(witness.fileno()), path.stat()):
                         continue
                 except FileNotFoundError:
@@ -164,6 +166,17 @@ class UndoList:
 
     def pointers(self) -> dict[Path, "UndoList"]:
         return {file: UndoList(Path(json.loads(file.read_bytes()))) for file in self.folder.glob("*.pointer")}
+
+
+def _acquired(lock: BaseFileLock) -> AcquireReturnProxy:
+    """Wait for the lock, and say so. Its holder may be copying a large file, and lets go of it if it dies."""
+    while True:
+        with suppress(Timeout):
+            return lock.acquire(_REMIND_AFTER_S, poll_interval=0.01)
+        logger.warning(
+            f"Waiting for {lock.lock_file}, which another hf-ddp process holds while it sets files aside or puts them "
+            "back. If that process is suspended, let it go on, or end it."
+        )
 
 
 def _read_entry(file: Path) -> ChangedPath | None:

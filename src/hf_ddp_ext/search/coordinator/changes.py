@@ -81,8 +81,15 @@ class Changes:
         return None
 
     def _hear_late(self, new: TrialDigests) -> None:
-        """Data that a trainer gets only after its training could be proved to have changed only by training again."""
+        """Compare the validation data that a trainer gets only after its training, where no replay can reach.
+
+        Scores on other rows cannot be compared, whatever the cause. Other tokens may follow from the searched values.
+        """
         if self._earlier and (changed := digests.differing(self._earlier.named, new.named)):
+            before = self._earlier.named[digests.VALIDATION]
+            rows = {view: digest for view, digest in before.items() if view.endswith(digests.UNTOKENIZED)}
+            if digests.differ(rows, new.named[digests.VALIDATION]):
+                raise digests.refusal(self._study.study_name, changed, self._earlier.named, new.named)
             say_once(
                 f"Trial {new.number} differs from trial {self._earlier.number} in {' and '.join(changed)}. If the "
                 "searched values are not the reason, their scores cannot be compared: pass another study_name."

@@ -15,8 +15,8 @@ from hf_ddp_ext.distributed.store import Store
 from hf_ddp_ext.errors import SearchRefused, StudyRefused
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
+from hf_ddp_ext.monitor.rank_status import Status
 from hf_ddp_ext.monitor.report import Report, is_disk_full
-from hf_ddp_ext.monitor.status import Status
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.context import SearchContext
 from hf_ddp_ext.search.coordinator.changes import Changes, TrialDigests

@@ -23,6 +23,8 @@ BATCH = "global batch"
 RANKS = "the number of ranks"
 VALUE = "value"
 """The view that holds a setting itself, which a message may show."""
+UNTOKENIZED = "columns that no tokenizer changes"
+"""The end of the name of the view that tells which rows a data set has, however they are cut or padded."""
 _ATTRIBUTE = "hf_ddp_ext:inputs"
 
 Digests = dict[str, str]

@@ -60,7 +60,8 @@ class ActiveTrial:
         self.metrics: Mapping[str, object] | None = None
         self.evaluations: Callable[[], Sequence[Sequence[Measurement]]] = list
         """Returns the metrics that the objective could see, among which its result is looked for."""
-        self._knows_score = self._knows_watched = False
+        self._knows_score = False
+        self._knows_watched = False
         self.best_checkpoint: tuple[str, str, int] | None = None
         self.progress: tuple[int, int] | None = None
         """The step that its trainer has reached, and the last one."""

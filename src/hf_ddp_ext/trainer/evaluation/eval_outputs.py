@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from hf_ddp_ext.distributed.concat import concat_tensors, map_leaves, rebuild
+from hf_ddp_ext.distributed.ragged import concat_tensors, map_leaves, rebuild
 from hf_ddp_ext.trainer.data.batches import IGNORED_LABEL, has_one_row_each
 
 _HOST = torch.device("cpu")

@@ -9,7 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from hf_ddp_ext.distributed import compat
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.trainer.compat.ddp import CommHook
+from hf_ddp_ext.trainer.compat.reducer import CommHook
 
 OP = "the gradient all-reduce"
 _BUCKET_BYTES = 25 << 20

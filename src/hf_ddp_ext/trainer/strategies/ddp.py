@@ -13,7 +13,7 @@ from hf_ddp_ext.log import name_ranks, ranks_by_value, say_once
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.trainer import models
 from hf_ddp_ext.trainer.compat import state as internals
-from hf_ddp_ext.trainer.compat.ddp import Reducer
+from hf_ddp_ext.trainer.compat.reducer import Reducer
 from hf_ddp_ext.trainer.strategies.all_reduce import OP, AllReduceHook, average_gradients
 from hf_ddp_ext.trainer.strategies.base import Pass, Strategy
 from hf_ddp_ext.trainer.strategies.buffers import Buffers

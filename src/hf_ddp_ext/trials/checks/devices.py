@@ -19,7 +19,7 @@ def refuse_loading_on_first_rank(trainer: Trainer) -> None:
 
 
 def refuse_another_ranks_device(trainer: Trainer) -> None:
-    """A model that is spread over several devices is the user's own arrangement."""
+    """Raise if the whole model is on another rank's device. One spread over several is the user's arrangement."""
     own = trainer.args.device
     devices = {each.device for each in trainer.model.parameters() if each.device.index is not None}
     if own.index is not None and len(devices) == 1 and own not in devices:

@@ -13,7 +13,17 @@ from transformers.trainer_utils import has_length
 
 from hf_ddp_ext import masking
 from hf_ddp_ext.distributed.group import Group
-from hf_ddp_ext.search.study.digests import BATCH, MODEL, RANKS, TRAINING, VALIDATION, VALUE, Digests, Named
+from hf_ddp_ext.search.study.digests import (
+    BATCH,
+    MODEL,
+    RANKS,
+    TRAINING,
+    UNTOKENIZED,
+    VALIDATION,
+    VALUE,
+    Digests,
+    Named,
+)
 from hf_ddp_ext.trainer.compat import loaders
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.train_data import is_presharded
@@ -69,6 +79,9 @@ def of_data(trainer: Trainer, data: loaders.Loader) -> Digests:
     padding = f" without the token {pad}" if pad and hashes.tokens else ""
     for name, column in hashes.columns.items():
         found[f"column {name}{padding if name in hashes.tokens else ''}"] = row_hashes.total(column)
+    if plain := {name: column for name, column in hashes.columns.items() if name not in hashes.tokens}:
+        rows = dataclasses.replace(hashes, columns=plain).rows()
+        found[f"{len(plain)} {UNTOKENIZED}"] = row_hashes.total(rows)
     return found | {f"{len(hashes.columns)} columns of any name{padding}": row_hashes.total(hashes.rows())}
 
 

@@ -9,7 +9,7 @@ from hf_ddp_ext.trainer.training.settings import show
 
 
 def refuse_different_trials(group: Group) -> None:
-    """Collective. With TorchDistributedTrial only rank 0 has a real trial, so there is nothing to differ from."""
+    """Collective: raise if the ranks have drawn different values. Under TorchDistributedTrial only rank 0 draws."""
     own = {name: show(value) for name, value in values_of_plain_trial(inspect.currentframe()).items()}
     everyone = group.all_gather_object("the comparison of trials", own)
     for name in dict.fromkeys(name for each in everyone for name in each):

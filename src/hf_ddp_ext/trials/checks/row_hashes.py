@@ -221,7 +221,7 @@ def _hash(value: object) -> int:
 
 
 def _of_numbers(numbers: NDArray[Any]) -> Hashes:
-    """A number is the same in any precision, and as an integer."""
+    """Hash numbers, so that each is the same in any precision, and as an integer."""
     exact = (numbers.astype(np.float32) if numbers.dtype.kind == "f" else numbers).astype(np.float64)
     exact[(exact == 0) | (exact == _IGNORED_LABEL) | np.isnan(exact)] = 0
     return _mixed(exact.view(np.uint64))
@@ -278,7 +278,7 @@ def _is_sequence(value: object) -> bool:
 
 
 def _without_folder(text: str) -> str:
-    """A row that names a file is the same row when the files have been copied elsewhere."""
+    """Return a file's path as its name alone, so that a row stays the same when the files are copied elsewhere."""
     return os.path.basename(text) if os.sep in text and len(text) < 1024 and os.path.isfile(text) else text
 
 

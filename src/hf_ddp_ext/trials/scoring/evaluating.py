@@ -115,7 +115,7 @@ def by_row(trainer: Trainer, data: object, evaluated: Evaluated, name: str) -> l
 
 
 def _have_mean(batches: Sequence[BatchLoss], score: float) -> bool:
-    """A loss is a mean over tokens or over rows."""
+    """Tell whether the batches' losses give the score, as a mean over tokens or over rows."""
     if len(batches) < 2 or not sum(labels for _, labels, _ in batches):
         return False
     means = (
@@ -125,7 +125,7 @@ def _have_mean(batches: Sequence[BatchLoss], score: float) -> bool:
 
 
 def _of_losses(batches: Sequence[BatchLoss], score: float) -> list[float]:
-    """A block moves the mean in proportion to its labels."""
+    """Return a score for each block of batches, which moves the mean in proportion to its labels."""
     table = np.array([(labels, labels * loss) for _, labels, loss in batches])
     weights, sums = np.array([block.sum(0) for block in np.array_split(table, min(len(table), _MOST_BLOCKS))]).T
     return _rounded(score + (sums - weights * sums.sum() / weights.sum()) / weights.mean())

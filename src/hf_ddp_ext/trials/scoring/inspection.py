@@ -21,7 +21,7 @@ _USUAL_RATES = {False: 1e-4, True: 2e-5}
 
 
 def describe(trainer: Trainer, stands_in_for: int = 1) -> TrainerFacts:
-    """Collective. The trainer is of no use afterwards, since its optimizer may have been built too early."""
+    """Collective: return the trainer's facts. It cannot train afterwards, since its optimizer is built too early."""
     args = trainer.args
     facts = TrainerFacts(why_no_holdout=holdout.why_not(trainer))
     facts.global_batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size * stands_in_for

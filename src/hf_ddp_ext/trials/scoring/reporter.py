@@ -54,7 +54,7 @@ class Reporter(MetricPruner):
                 self._store()
 
     def _try_looking(self, wants_rows: bool) -> tuple[Mapping[str, float], list[float]]:
-        """The user's metrics need not work for a model that has hardly trained."""
+        """Evaluate now, or return nothing. The user's metrics need not work for a model that has hardly trained."""
         try:
             return self._look(wants_rows) if self._look else ({}, [])
         except RankFailure:
@@ -74,7 +74,7 @@ class Reporter(MetricPruner):
             self._note(args, state, control, self._try_looking(wants_rows=False)[0])
 
     def _end_if_diverged(self, weight: nn.Parameter) -> None:
-        """A loss that is not finite reaches every weight, unless a loss scaler skips that step."""
+        """Collective: end the training if this weight is not finite. A loss that is not finite reaches them all."""
         is_bad = not bool(rows.local_part(weight).isfinite().all())
         if self._owner.job.group.any("the check of the weights", [is_bad])[0]:
             trial_log.info("hf-ddp ends this training, because its weights are no longer finite.")
@@ -135,5 +135,5 @@ def why_missing(metric: Metric, verb: str, known: list[str]) -> str:
 
 
 def _finite(value: float | None) -> float | None:
-    """JSON has no other numbers."""
+    """Return None in place of a number that JSON cannot hold."""
     return float(value) if value is not None and math.isfinite(value) else None

@@ -26,7 +26,7 @@ def count(data: Loader) -> int:
 
 
 def read(data: Loader) -> RowHashes | None:
-    """Of several data sets, the first stands for all."""
+    """Hash a data set's rows. Of several data sets, the first stands for all."""
     return row_hashes.read(next(iter(data.values()), None) if isinstance(data, dict) else data)
 
 

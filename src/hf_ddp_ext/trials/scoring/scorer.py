@@ -182,7 +182,7 @@ class Scorer:
         patcher.callback(trainer.remove_callback, self._reporter)
 
     def _score_kept_model(self, trainer: Trainer, training: Training) -> None:
-        """The script may never evaluate the model that it keeps, or may go on to change it."""
+        """Score the model that the training ends with. The script may never evaluate it, or may change it."""
         if training.validation is None or self.must_repeat or self.shape.ends == "evaluation":
             return
         step = scores.step_of_kept_model(trainer)
@@ -244,7 +244,7 @@ class Scorer:
         return output
 
     def _is_validation(self, trainer: Trainer, training: Training | None, data: Rows, may_adopt: bool) -> bool:
-        """Collective. The first data that a trained model is evaluated on becomes its validation data."""
+        """Collective: tell whether these are the validation rows. A model without any takes the first that come."""
         if training is None or data.data is None or not self._metric.may_be_of_validation:
             return False
         validation = training.validation
@@ -266,7 +266,7 @@ class Scorer:
     # The score.
 
     def conclude(self, outside: Mapping[str, float]) -> Score:
-        """On rank 0. `outside` is what the script has sent to W&B or a file, which counts only under its very name."""
+        """Return the score, on rank 0. `outside` has what went to W&B or a file, which counts under its very name."""
         if self._active and self._to_compare:
             self._active.trial.client.call(self._to_compare)
         metric = self._metric

@@ -82,7 +82,7 @@ def making_the_score(scored: list[Training]) -> list[Training]:
 
 
 def _are_folds(one: Training, other: Training) -> bool:
-    """Folds divide the same rows. Stages may have a validation set each, too."""
+    """Tell whether two trainings divide the same rows. Stages may have a validation set each, too."""
     if other.earlier is not None:
         return False
     sizes = {each.rows.count + _validation(each).count for each in (one, other)}

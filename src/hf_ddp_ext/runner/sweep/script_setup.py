@@ -21,7 +21,7 @@ from hf_ddp_ext.runner.sweep_file.command import for_shell
 from hf_ddp_ext.runner.sweep_file.file import SweepFile
 from hf_ddp_ext.runner.sweep_file.parameters import Choices
 from hf_ddp_ext.runner.task import ChildResult, ChildTask, FileUse, FinalRun, Findings, ProbeRun, TrialRun
-from hf_ddp_ext.search.run import cut
+from hf_ddp_ext.search.on_each_rank import cut
 from hf_ddp_ext.tuner.budget import Budget
 
 _MOST_VALUES_CHECKED = 50
@@ -139,15 +139,13 @@ class Prober:
                 return result
             if result.report.verdict == "raise":
                 raise SetupError(result.report.cause)
-            if result.report.remedy.startswith(setup.script.name):
-                raise SetupError(result.report.remedy)
             first = first or result.report
         assert first is not None
         tail = "\n".join(first.traceback.splitlines()[-20:])
         raise SetupError(f"{tail}\n{setup.script.name} does not get as far as train(). {first.cause}")
 
     def _run(self, setup: ScriptSetup, probe: ProbeRun, values: Mapping[str, Value], size: int) -> ChildResult:
-        """The last group runs it, since a script that chooses a device by itself tends to choose the first one's."""
+        """Run one probe, in the last group: a script that chooses a device by itself tends to take the first one's."""
         members = cut([seat.host for seat in self._agent.seats], size)[-1]
         limit = min(self._trial_timeout or self._budget.seconds_left, self._budget.seconds_left)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -9,24 +9,30 @@ from hf_ddp_ext.runner import compat
 
 Listener = Callable[[str, tuple[object, ...]], None]
 
-_listeners: dict[str, Listener] = {}
+_listeners: dict[str, dict[Listener, Listener]] = {}
+"""By event, each listener and the function that calls it."""
 
 
 def listen(events: Iterable[str], listener: Listener) -> None:
-    """Call `listener` before each of these events, until the process ends. An event has one listener."""
-    names = list(events)
+    """Call `listener` before each of these events, until the process ends."""
     if not _listeners:
         sys.addaudithook(_hear)
-    _listeners.update(dict.fromkeys(names, listener))
+    tables = [_listeners.setdefault(event, {}) for event in events]
+
+    def register(function: Listener) -> None:
+        for table in tables:
+            table[listener] = function
 
     def hide(dynamo: ModuleType) -> None:
         # Dynamo would trace each Python frame that starts during a compiled call.
         compat.never_compile(_hear)
-        _listeners.update(dict.fromkeys(names, dynamo.disable(listener)))
+        register(dynamo.disable(listener))
 
+    register(listener)
     when_imported("torch._dynamo", hide)
 
 
 def _hear(event: str, args: tuple[object, ...]) -> None:
     if event in _listeners:
-        _listeners[event](event, args)
+        for function in list(_listeners[event].values()):
+            function(event, args)

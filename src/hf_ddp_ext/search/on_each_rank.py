@@ -26,8 +26,8 @@ from hf_ddp_ext.search.options import Options
 from hf_ddp_ext.search.study import folders, journal_file, recovery, storage
 from hf_ddp_ext.search.study.folders import Folder, PausedState
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
-from hf_ddp_ext.search.worker.runner import TrialRunner
 from hf_ddp_ext.search.worker.shared_trial import SharedStudy, SharedTrial
+from hf_ddp_ext.search.worker.trial_runner import TrialRunner
 
 
 def cut(hosts: list[str], size: int) -> list[list[int]]:
