@@ -255,7 +255,7 @@ sharding.settings({strategy!r})
 data = toys.sentences(48, 0, "tokens"), toys.sentences(7, 500, "tokens")
 trainer = Trainer(toys.language_model(), TrainingArguments(**SETTINGS), toys.collate, *data)
 trainer.train()
-assert all(hasattr(each, "ds_id") or hasattr(each, "to_local") for each in trainer.model.parameters())
+assert hasattr(trainer.model, "reshard") or all(hasattr(each, "ds_id") for each in trainer.model.parameters())
 trainer.save_model("final")
 """
     top = "compute_environment: LOCAL_MACHINE\nnum_processes: 2\nmixed_precision: 'no'\n"
