@@ -45,7 +45,8 @@ class Hub(BaseHTTPRequestHandler):
         else:
             body = file.read_bytes() if file.exists() else b""
         self.send_response(200 if body else 404)
-        self.send_header("X-Repo-Commit", commit)
+        if body:  # as from a mirror, a missing file has no commit, so huggingface_hub cannot remember it
+            self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         if not body:

@@ -60,7 +60,7 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("logger_runs._start_mlflow", "mlflow.tracking.fluent.start_run", "MLflow calls it by itself."),
         Patch("logger_runs._log_mlflow_params", "mlflow.log_params", "A run that goes on has its parameters."),
         Patch("hub_lookups._same_commit", "HfApi.resolve_revision", "A model must not change during a search."),
-        Patch("hub_lookups._same_files", "hub.cached_files", "The same, before transformers 5.18."),
+        Patch("hub_lookups._same_files", "hub.cached_files", "The same, for each file, also a missing one."),
         # `hf-ddp run` and `hf-ddp sweep`.
         Patch("hooks._take_our_fields", "TrainingArguments.__init__", "The script's arguments gain the mixin's."),
         Patch("hooks._post_init", "TrainingArguments.__post_init__", "They must join the other ranks first."),

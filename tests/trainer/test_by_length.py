@@ -81,6 +81,27 @@ def test_a_scheduled_trial_trains_the_same_weights_on_fewer_tokens(ranks, build,
         assert fewer < tokens
 
 
+def test_the_schedulers_own_evaluations_have_the_loss_of_whole_batches_on_fewer_tokens(ranks):
+    def search(cost):
+        by_length._PASS_COST["cpu"], tokens, rows = cost, [], toys.sentences(24, labels="tokens")
+
+        def count(original, ids, table, *args):
+            tokens.append(ids.numel() * (not torch.is_grad_enabled()))
+            return original(ids, table, *args)
+
+        trainer = searcher(lambda: toys.language_model(), train=rows, evaluation=rows, eval_strategy="no", **toys.SGD)
+        with Patcher() as patcher:
+            patcher.set(torch.nn.functional, "embedding", partial(count, torch.nn.functional.embedding))
+            grid = optuna.samplers.GridSampler({"learning_rate": [toys.LR]})
+            trainer.hyperparameter_search(rate_space, sampler=grid, scheduler="halving")
+        return list(toys.study_of(trainer).trials[0].intermediate_values.values()), sum(tokens)
+
+    for (cut, fewer), (whole, tokens) in ranks.run(lambda rank: (search(1), search(10**6))):
+        assert len(cut) >= 2
+        assert cut == close_to(whole)
+        assert fewer < tokens
+
+
 def test_later_pieces_add_to_dense_gradients_of_each_listed_model(ranks):
     def gradients(model, labels, only_rows):
         model.zero_grad()

@@ -100,6 +100,8 @@ class TrainerSession:
     # Evaluations.
     evaluations: int = 0
     """How many have gone through Trainer's own loop."""
+    cuts_evaluation: bool = False
+    """Only the scheduler sees the evaluation in progress, so its batches may be cut by length."""
     batch_losses: dict[str, list[tuple[int, int, float]]] = field(default_factory=dict)
     """By the prefix of its metrics, the rows, labels and loss of each batch of the last evaluation."""
     batch_means: "list[BatchMean]" = field(default_factory=list)

@@ -26,7 +26,7 @@ from hf_ddp_ext.trainer import strategies
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trainer.data.random_state import RandomState
 from hf_ddp_ext.trainer.evaluation.metrics import Metrics
-from hf_ddp_ext.trainer.session import Epochs
+from hf_ddp_ext.trainer.session import Epochs, TrainerSession
 from hf_ddp_ext.trainer.training import by_length
 from hf_ddp_ext.trials import scores
 
@@ -147,7 +147,9 @@ class Rungs:
     def _evaluate_silently(self) -> float | None:
         """Evaluate and report, unseen by logs and generators. Callbacks hear of it only if they add the metric."""
         trainer = self._trainer
-        metrics = scores.evaluate_silently(trainer, self._ignore_keys)
+        with Patcher() as patcher:
+            patcher.set(TrainerSession.of(trainer), "cuts_evaluation", self.may_cut_batches and not self._has_adders)
+            metrics = scores.evaluate_silently(trainer, self._ignore_keys)
         score = self._score_once(metrics, may_lack_metric=self._has_adders)
         if score is None and self._has_adders:
             with Patcher() as patcher, RandomState.preserved(trainer.args.device):

@@ -22,6 +22,8 @@ from hf_ddp_ext.search.worker.shared_trial import SharedTrial
 
 T = TypeVar("T")
 _PROGRESS_EVERY_S = 1.0
+_SHARE_FOR_PROGRESS = 0.01
+"""A busy coordinator is told less often, so that waiting for it takes at most this share of the time."""
 _current: "ActiveTrial | None" = None
 
 
@@ -65,7 +67,7 @@ class ActiveTrial:
         self.best_checkpoint: tuple[str, str, int] | None = None
         self.progress: tuple[int, int] | None = None
         """The step that its trainer has reached, and the last one."""
-        self._progress_told_at = 0.0
+        self._progress_is_due_at = 0.0
         self.began = time.monotonic()
         self.has_paused = False
         self.was_pruned = False
@@ -99,10 +101,10 @@ class ActiveTrial:
     def note_step(self, step: int, last: int) -> None:
         """Tell the coordinator how far the trainer is, now and then. It is not collective."""
         self.progress = (step, last)
-        if self.is_leader and time.monotonic() - self._progress_told_at > _PROGRESS_EVERY_S:
-            self._progress_told_at = time.monotonic()
+        if self.is_leader and (began := time.monotonic()) > self._progress_is_due_at:
             with suppress(Preempted):
                 self.trial.note_step(step, last)
+            self._progress_is_due_at = began + max(_PROGRESS_EVERY_S, (time.monotonic() - began) / _SHARE_FOR_PROGRESS)
 
     @property
     def wants_goal(self) -> bool:

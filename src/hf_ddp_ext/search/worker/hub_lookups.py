@@ -11,7 +11,7 @@ from typing import Any
 from hf_ddp_ext.patching import apply_for_good, when_imported
 
 Answers = dict[str, Any]
-"""By a digest of the question, a commit's hash or the paths of cached files. It can be stored as JSON."""
+"""By a digest of the question, a commit's hash or the paths of cached files, if any. It can be stored as JSON."""
 
 _answers: Answers | None = None
 
@@ -38,13 +38,12 @@ def _patch() -> None:
 
 
 def _patch_module(hub: ModuleType) -> None:
-    """From transformers 5.18 on, a load first asks for the commit. Before that, it asks for each file."""
+    """From transformers 5.18 on, a load first asks for the commit. A mirror is still asked for each missing file."""
+    apply_for_good(hub, "cached_files", _same_files)
     if hasattr(hub, "resolve_revision"):
         from huggingface_hub import HfApi
 
         apply_for_good(HfApi, "resolve_revision", _same_commit)
-    else:
-        apply_for_good(hub, "cached_files", _same_files)
 
 
 def _same_commit(original: Callable[..., Any], api: object, repo_id: str, **options: Any) -> object:
@@ -64,8 +63,7 @@ def _same_files(original: Callable[..., object], path_or_repo_id: str, *args: ob
     if _answers is None or os.path.isdir(path_or_repo_id) or options.get("force_download"):
         return original(path_or_repo_id, *args, **options)
     question = _digest(path_or_repo_id, args, options)
-    paths = _answers.get(question)
-    if not paths or not all(map(os.path.exists, paths)):
+    if question not in _answers or not all(map(os.path.exists, _answers[question] or ())):
         _answers[question] = original(path_or_repo_id, *args, **options)
     return _answers[question]
 

@@ -33,6 +33,7 @@ from hf_ddp_ext.trainer.evaluation.eval_tallies import RoundSize, Tallies
 from hf_ddp_ext.trainer.evaluation.metrics import Metrics
 from hf_ddp_ext.trainer.session import TrainerSession
 from hf_ddp_ext.trainer.strategies import Strategy
+from hf_ddp_ext.trainer.training import by_length
 from hf_ddp_ext.trainer.training.loss_probe import LossProbe
 from hf_ddp_ext.trainer.training.out_of_memory import Splitter, is_out_of_memory
 
@@ -66,6 +67,8 @@ class Evaluation:
         self._saw_collectives = False
         self._tallies = Tallies(self._trainer, job.group) if models.may_keep_tallies(self._trainer) else None
         self._session.batch_means = []
+        wants_only_loss = self._trainer.compute_metrics is None and self._tallies is None  # cutting reorders the rows
+        self._cuts_by_length = self._session.cuts_evaluation and wants_only_loss
 
     def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("_loader"), name)
@@ -203,7 +206,8 @@ class Evaluation:
         assert batch is not None
 
         def attempt(limit: int | None, is_repeat: bool) -> list[BatchResult]:
-            pieces = self._meter.split(batch, limit, self._batches.reader.collate)
+            parts = by_length.cut(self._trainer, batch, self._meter) if self._cuts_by_length else [batch]
+            pieces = [piece for part in parts for piece in self._meter.split(part, limit, self._batches.reader.collate)]
             with self._splitter.guard(len(pieces) > 1):
                 return [self._run(piece) for piece in pieces]
 

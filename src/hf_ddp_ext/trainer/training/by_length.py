@@ -30,7 +30,7 @@ BLIND_TO_PADDING = {
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _TARGETS = ("labels", "decoder_input_ids")
 # What one more forward and backward pass costs, in tokens. A GPU is idle unless a pass has thousands of them.
-_PASS_COST = {"cpu": 64}
+_PASS_COST = {"cpu": 32}
 _PASS_COST_ON_A_DEVICE = 4096
 
 
