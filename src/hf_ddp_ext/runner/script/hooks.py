@@ -37,7 +37,7 @@ class Listener:
         """Hear of a trainer that has been built."""
 
     def surround_train(self, trainer: "Trainer", train: Train) -> Any:
-        """Make the call, and return its result. The last listener is the outermost."""
+        """Make the call, and return its result. Only the last listener is asked to."""
         return train()
 
     def meet_logged(self, numbers: dict[str, float]) -> None:
@@ -143,12 +143,9 @@ def _add_our_callback(original: Callable[..., None], *args: "Trainer", **kwargs:
 
 
 def _train(cls: type["Trainer"], original: Callable[..., Any], trainer: "Trainer", *args: object, **kw: object) -> Any:
-    """Let the listeners surround `train`. It is put on the trainer's own class, outside a subclass's `train`."""
+    """Let a listener surround `train`. It is put on the trainer's own class, outside a subclass's `train`."""
     call = functools.partial(original, trainer, *args, **kw)
-    if type(trainer).train is cls.train:
-        for listener in listeners:
-            call = functools.partial(listener.surround_train, trainer, call)
-    return call()
+    return listeners[-1].surround_train(trainer, call) if type(trainer).train is cls.train else call()
 
 
 def _add_callback(original: Callable[..., None], trainer: "Trainer", callback: "TrainerCallback | type") -> None:
