@@ -59,8 +59,8 @@ def test_what_a_trial_wrote_is_in_its_folder_and_no_later_trial_sees_it(ranks):
     assert "eval_loss" in sweeps.log_of(ranks, 2)
 
 
-def kill_in_a_trial(ranks):
-    sweeps.write(ranks, BUILD, STUCK)
+def kill_in_a_trial(ranks, first=""):
+    sweeps.write(ranks, first, BUILD, STUCK)
     (ranks.folder / "labels.json").write_text("older")
     (ranks.folder / "sweep.yaml").write_text(grid(RATES))
 
@@ -280,3 +280,17 @@ def test_a_wait_for_the_list_is_not_silent(tmp_path, monkeypatch, caplog):
             wait_for(lambda: "which another hf-ddp process holds" in caplog.text)
             assert not taken.done()
         assert taken.result(timeout=30)
+
+
+def test_after_a_kill_a_file_that_was_moved_out_of_the_project_comes_back_alone(tmp_path):
+    ranks = Ranks(tmp_path / "project")
+    for name in ("project/final", "outside", "temporary"):
+        (tmp_path / name).mkdir(parents=True, exist_ok=True)
+    ranks.env["TMPDIR"] = str(tmp_path / "temporary")
+    (ranks.folder / "final/model.pt").write_text("mine")
+    kill_in_a_trial(ranks, "os.rename('final', '../outside/old')\n")
+    assert (tmp_path / "outside/old/model.pt").exists()
+    time.sleep(2 * restoring._SLACK_S)  # any change to a file is now later than the kill
+    restoring.put_back(os.path.realpath(ranks.folder))
+    assert (ranks.folder / "final/model.pt").read_text() == "mine"
+    assert list((tmp_path / "outside").iterdir()) == []

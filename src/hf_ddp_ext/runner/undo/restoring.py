@@ -6,7 +6,7 @@ import stat
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -66,12 +66,14 @@ def put_back(project: str, command: str = "", ended: Path | None = None) -> None
         markers = own.markers()
         gone = [path for path, marker in markers.items() if path == ended or not marker.is_alive(path, command)]
         busy = {marker.command for path, marker in markers.items() if path not in gone}
-        _restore_all(own, command, ended, busy)
-        for pointer, other in own.pointers().items():
-            if other.folder.is_dir():
-                with other.locked():
-                    _restore_all(other, command, ended, busy)
-            if not markers.keys() - gone:
+        pointers = own.pointers()
+        others = sorted((each for each in pointers.values() if each.folder.is_dir()), key=lambda each: each.folder)
+        with ExitStack() as locks:
+            for other in others:
+                locks.enter_context(other.locked())
+            _restore([(undo, entry) for undo in (own, *others) for entry in _due(undo, command, ended, busy)], command)
+        if not markers.keys() - gone:
+            for pointer in pointers:
                 pointer.unlink()
         for path in gone:
             path.unlink(missing_ok=True)
@@ -80,23 +82,27 @@ def put_back(project: str, command: str = "", ended: Path | None = None) -> None
                 partial.unlink()
 
 
-def _restore_all(undo: UndoList, command: str, ended: Path | None, busy: set[str]) -> None:
-    """Restore the paths of one list. The new folders of the `busy` commands stay, since their runs count on them."""
+def _due(undo: UndoList, command: str, ended: Path | None, busy: set[str]) -> list[ChangedPath]:
+    """Return the entries that no run uses. The `busy` commands still have runs, which count on their new folders."""
     entries = undo.entries()
     markers = {Path(name): Marker.read(Path(name)) for entry in entries for name in entry.writers}
     living = {path for path, marker in markers.items() if marker and path != ended and marker.is_alive(path, command)}
     due = [entry for entry in entries if living.isdisjoint(map(Path, entry.writers))]
-    due = [entry for entry in due if not (entry.command in busy and _is_new_folder(undo, entry))]
-    due.sort(key=lambda entry: len(Path(entry.path).parts))
-    changed = [entry for entry in due if entry.was != "left to the final run"]
-    # These are all judged first, since moving a file changes the date of its hard links.
-    trials_own = [entry for entry in changed if not _is_newer_work(undo.absolute(entry), entry, command)]
-    for entry in reversed(trials_own):
+    return [entry for entry in due if not (entry.command in busy and _is_new_folder(undo, entry))]
+
+
+def _restore(due: list[tuple[UndoList, ChangedPath]], command: str) -> None:
+    """Put these paths back, and take them off their lists."""
+    due = sorted(due, key=lambda each: len(each[0].absolute(each[1]).parts))
+    changed = [(undo, entry) for undo, entry in due if entry.was != "left to the final run"]
+    # These are all judged first, since moving a file changes the date of its hard links, on any list.
+    trials_own = [(undo, entry) for undo, entry in changed if not _is_newer_work(undo.absolute(entry), entry, command)]
+    for undo, entry in reversed(trials_own):
         _take_away(undo, entry)
-    for entry in changed:
+    for undo, entry in changed:
         _bring_back(undo, entry)
         undo.drop(entry)
-    for entry in due:
+    for undo, entry in due:
         undo.drop(entry)
 
 
