@@ -245,11 +245,8 @@ class _Tuning:
 
 
 def _rates_of_own_optimizer(trainer: Trainer) -> list[float]:
-    if trainer.optimizer is not None:
-        return [float(group.get("initial_lr", group["lr"])) for group in trainer.optimizer.param_groups]
-    return (
-        [trainer.optimizer_cls_and_kwargs[1]["lr"]] if "lr" in (trainer.optimizer_cls_and_kwargs or (0, {}))[1] else []
-    )
+    settings = trainer.optimizer_cls_and_kwargs[1] if trainer.optimizer_cls_and_kwargs else {}
+    return inspection.rates_of(trainer.optimizer) or ([settings["lr"]] if "lr" in settings else [])
 
 
 def _scale_own_optimizer(trainer: Trainer, factor: float) -> None:

@@ -234,9 +234,9 @@ def test_a_trial_that_runs_too_long_fails_and_the_search_goes_on(ranks, count, w
 @pytest.mark.skipif(sys.platform != "linux", reason="blocks a signal")
 def test_ranks_that_cannot_be_freed_end_the_job_and_the_restart_goes_on(ranks):
     def body(rank):
-        from hf_ddp_ext.search.coordinator import dispatch
+        from hf_ddp_ext.search.coordinator import running_trial
 
-        dispatch.FREEING_LIMIT_S = 3
+        running_trial.FREEING_LIMIT_S = 3
 
         def objective(trial):
             if trial.number == 0:

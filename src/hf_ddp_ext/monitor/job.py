@@ -3,7 +3,6 @@
 import atexit
 import functools
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -23,14 +22,13 @@ from hf_ddp_ext.monitor.patience import Patience
 from hf_ddp_ext.monitor.position import Position, Wait
 from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.monitor.shutdown import exit_process
-from hf_ddp_ext.monitor.signals import hide_traceback, interrupt, interruptible, on_sigterm
+from hf_ddp_ext.monitor.signals import hide_traceback, on_sigterm
+from hf_ddp_ext.monitor.trial_interrupts import TrialInterrupts
 from hf_ddp_ext.monitor.watcher import BEAT_S, Watcher
 
 # After an exception that ends a call, how long a rank waits for the others before it raises without them.
 _RECOVERY_PATIENCE_S = 3.0
 _NCCL_RECOVERY_PATIENCE_S = 20.0  # they must first abort their communicators
-_CANCEL_GRACE_S = 2.0
-_OBJECTIVE_GRACE_S = 2.0  # after SIGTERM, for an objective to return or to reach a Trainer
 _SOCKET_ERROR_PATIENCE_S = 8.0
 _REPORT_ATTRIBUTE = "hf_ddp_ext_report"
 _EFFECT_ATTRIBUTE = "hf_ddp_ext_is_effect"
@@ -80,18 +78,13 @@ class Job:
         self._preemptions = 0
         self._recorded: Report | None = None
         self._classify: Callable[[BaseException], str] | None = None
-        self._cancelled: tuple[str, Report] | None = None
-        self._trial_key = ""
-        self._in_objective = False
-        self._objective_was_interrupted = False
-        self._interrupt_at: float | None = None
+        self.interrupts = TrialInterrupts(self.position, self._free_group)
         self.is_configured = False
         self.is_draining = False
-        self._trial_is_innermost = False
         self._exits_from_call = False
         self._departure: Departure | None = None
         if box:
-            self._watcher = Watcher(store, rank, size, self.group, self.position, box, self._on_cancel)
+            self._watcher = Watcher(store, rank, size, self.group, self.position, box, self.interrupts.cancel)
             self._departure = Departure(store, rank, size, self.position, self._watcher, box)
         atexit.register(self._at_exit)
 
@@ -108,14 +101,14 @@ class Job:
         position = self.position
         outer = self.position.call
         # Between a trial and the calls that it makes stands the user's code, which may catch what they raise.
-        if outer is not None and not self._trial_is_innermost:
+        if outer is not None and not self.interrupts.trial_is_innermost:
             self.group.connect(name)
             yield
             return
         position.follow_this_thread()
         position.call = name
         self._recorded = None
-        self._trial_is_innermost = False
+        self.interrupts.trial_is_innermost = False
         self._exits_from_call = False
         position.mark(f"the start of {name}")
         try:
@@ -140,7 +133,7 @@ class Job:
                     raise self._fail_together(error)  # noqa: B904
         finally:
             position.call = outer
-            self._trial_is_innermost = outer is not None
+            self.interrupts.trial_is_innermost = outer is not None
             position.mark(f"the {'script' if outer is None else 'objective'}, after {name}")
 
     def _fail_together(self, error: BaseException) -> BaseException:
@@ -169,7 +162,7 @@ class Job:
         """Return the failure of another rank from which this error follows, if there is one."""
         if isinstance(error, RankFailure):
             return error.report
-        if (cancelled := self._cancellation()) and cancelled.verdict == "timeout":
+        if (cancelled := self.interrupts.cancellation) and cancelled.verdict == "timeout":
             return cancelled
         # Once we have aborted the group, any error may follow from that: c10d has many, and NCCL leaves rubbish.
         is_effect = self.group.aborted or _is_socket_error(error)
@@ -240,9 +233,8 @@ class Job:
 
         def tick() -> None:
             is_preempted = self.preempted and not (self._watcher and self._watcher.shutdown.has_begun)
-            in_objective = self._in_objective and self._trial_is_innermost
-            patience.tick(is_preempted, in_trainer=not in_objective)
-            self._interrupt_when_due(is_preempted and in_objective)
+            patience.tick(is_preempted, in_trainer=not self.interrupts.in_objective)
+            self.interrupts.tick(is_preempted)
             if self._watcher:
                 self._watcher.asks_for_time = is_preempted and not patience.has_run_out
             if patience.has_run_out:
@@ -271,41 +263,12 @@ class Job:
     def trial(self, number: int, key: str, classify: Callable[[BaseException], str]) -> Iterator[None]:
         """Surround a trial's objective. `key` names it for `cancel_trial`, and `classify` judges this rank's errors."""
         self.position.trial = number
-        self._trial_key = key
         self._classify = classify
-        self._trial_is_innermost = True
         try:
-            with interruptible(self._on_interrupt):
+            with self.interrupts.trial(key):
                 yield
         finally:
             self._classify = None
-            self._trial_is_innermost = False
-
-    @contextmanager
-    def objective(self) -> Iterator[None]:
-        """Surround the user's code in a trial. Outside a Trainer it has nothing to save, so SIGTERM interrupts it.
-
-        Ranks are then in different places. So this raises a failure with the verdict "preempted", whatever the
-        objective made of the interruption, and the group recovers as from any other.
-        """
-        self._objective_was_interrupted = False
-        self._in_objective = True
-        try:
-            yield
-        finally:
-            self._in_objective = False
-            if self._objective_was_interrupted:
-                me = self.position.status(with_stack=False)
-                report = Report.about(me, "exception", f"SIGTERM has interrupted {me.who} in {me.where}.", "Resume.")
-                raise replace(report, verdict="preempted").as_exception()
-
-    def _interrupt_when_due(self, holds_sigterm_back: bool) -> None:
-        if not holds_sigterm_back:
-            self._interrupt_at = None
-        elif self._interrupt_at is None:
-            self._interrupt_at = time.monotonic() + _OBJECTIVE_GRACE_S
-        elif time.monotonic() >= self._interrupt_at:
-            interrupt(self.position.thread, Preempted)
 
     def cancel_trial(self, family: str, key: str, report: Report) -> None:
         """From any thread: make the ranks that run this trial raise."""
@@ -313,38 +276,11 @@ class Job:
             self.store.set(f"{family}/cancel", [key, asdict(report)])
             self.store.add("alarms")
         else:
-            self._on_cancel(key, report)
+            self.interrupts.cancel(key, report)
 
-    def _cancellation(self) -> Report | None:
-        cancelled = self._cancelled
-        return cancelled[1] if cancelled and self._classify and cancelled[0] == self._trial_key else None
-
-    def _on_cancel(self, key: str, report: Report) -> None:
-        if self._cancelled and self._cancelled[0] == key:
-            return
-        self._cancelled = (key, report)
-        timer = threading.Timer(_CANCEL_GRACE_S, self._free_cancelled_trial)
-        timer.name = "hf_ddp_ext-cancel"
-        timer.daemon = True
-        timer.start()
-
-    def _free_cancelled_trial(self) -> None:
-        """The trial has not reached any of our code. Abort its collectives, and after a timeout interrupt it."""
-        if report := self._cancellation():
-            if self.group.size > 1:
-                self._announce(report)
-            if report.verdict == "timeout":
-                interrupt(self.position.thread, TimeoutError)
-
-    def _on_interrupt(self) -> None:
-        if self.position.wait is not None:
-            return
-        if report := self._cancellation():
-            raise report.as_exception()
-        if self._interrupt_at is not None and self._in_objective and self._trial_is_innermost:
-            self._interrupt_at = None
-            self._objective_was_interrupted = True
-            raise Preempted
+    def _free_group(self, report: Report) -> None:
+        if self.group.size > 1:
+            self._announce(report)
 
     def end(self, report: Report) -> NoReturn:
         """From any thread: end the whole job with this report."""
@@ -402,7 +338,7 @@ class Job:
                 time.sleep(0.05)  # the watcher is printing the report, and will end the process
             if (failure := watcher.failure) and failure[0] == self.group.name:
                 raise failure[1].as_exception()
-        if report := self._cancellation():
+        if report := self.interrupts.cancellation:
             raise report.as_exception()
 
     def progress(self) -> None:

@@ -128,7 +128,7 @@ class Report:
         if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
             # torchrun shows the oldest failure as the root cause, and dates a killed rank by when it noticed.
             text, when = (self.body(), time.time() - 10) if first else (self.pointer(), time.time() + 1)
-            extra = {"py_callstack": text, "timestamp": str(int(when))}
+            extra = {"py_callstack": text, "timestamp": str(int(when)), "is_cause": first}
             _put(Path(error_file), json.dumps({"message": {"message": text, "extraInfo": extra}}))
         with suppress(SetupError):
             if container := sagemaker.container(os.environ):

@@ -6,6 +6,7 @@ from typing import Literal
 
 from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.search.goals import Goal
+from hf_ddp_ext.search.study.effects import OwnRates
 from hf_ddp_ext.search.study.folders import Folder, PausedState
 
 
@@ -109,17 +110,6 @@ class RungReached:
     can_widen: bool
     keeps_best: bool = False
     """It will end with the weights of its best evaluation, so that one is its score so far."""
-
-
-@dataclass
-class OwnRates:
-    """A trial's optimizer has other rates than the one that was drawn. It may have derived them from it."""
-
-    name: str
-    drawn: float
-    rates: list[float]
-    is_unread: bool
-    """The training has ended, and nothing has read the rate from the arguments."""
 
 
 @dataclass

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+import textwrap
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -32,6 +33,7 @@ from hf_ddp_ext.trials.trial_arguments import TrialValues
 
 FORMAT_VERSION = 1
 _FILE = "hf_ddp_ext_model.pt"
+_LONGEST_COMPLAINT = 300
 _PROGRESS = (
     *("global_step", "max_steps", "epoch", "log_history", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
@@ -142,8 +144,8 @@ def _load(strategy: Strategy, record: TrialRecord) -> str | None:
         if group.any("the best trial's weights", [not _fit(model, tensors)])[0]:
             return "do not fit the model that model_init now builds"
         strategy.load_whole_weights(tensors, source)
-    elif not _load_checkpoint(strategy, path, source):
-        return f"do not fit the model that model_init now builds ({path})"
+    elif problem := _load_checkpoint(strategy, path, source):
+        return f"in {path} cannot be loaded into the model that model_init now builds ({problem})"
     progress = None
     if group.rank == source:
         progress = json.loads(saved["progress"] if saved else (path / "trainer_state.json").read_text(encoding="utf-8"))
@@ -154,18 +156,19 @@ def _load(strategy: Strategy, record: TrialRecord) -> str | None:
     return None
 
 
-def _load_checkpoint(strategy: Strategy, path: Path, source: int) -> bool:
-    failed = False
+def _load_checkpoint(strategy: Strategy, path: Path, source: int) -> str | None:
+    """Collective: return torch's complaint on any rank, as about another shape, or None if the weights are loaded."""
+    own = None
     try:
         strategy.read_checkpoint(str(path), source)
+    except RankFailure:
+        raise
     except RuntimeError as error:
-        if isinstance(error, RankFailure) or "size mismatch" not in str(error):
-            raise
-        failed = True
-    if strategy.group.any("the best trial's weights", [failed])[0]:
-        return False
+        own = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_COMPLAINT)
+    if problems := [each for each in strategy.group.all_gather_object("the best trial's weights", own) if each]:
+        return problems[0]
     strategy.share_loaded(source)
-    return True
+    return None
 
 
 def _find(output_dir: str, record: TrialRecord, rank: int) -> tuple[Path, dict[str, Any] | None, int]:

@@ -239,9 +239,9 @@ class _Watch:
         """Return the result of a child that gave none. If our monitor has ended it, its report has the cause."""
         cause = f"{sentence(self._place.who)} {how}."
         with suppress(OSError, ValueError, KeyError):
-            told = json.loads(self._error_file.read_text(encoding="utf-8"))["message"]["message"].partition("\n")[0]
-            if not told.startswith("Stopped because"):
-                cause = told
+            told = json.loads(self._error_file.read_text(encoding="utf-8"))["message"]
+            if told["extraInfo"].get("is_cause", True):  # torch's own `record` writes such files too
+                cause = told["message"].partition("\n")[0]
                 self._has_only_exited = False
         report = Report.about(self._place, "vanished", cause, f"Its output is in {self._log}.")
         report.verdict = "caught"

@@ -3,12 +3,14 @@
 import argparse
 import builtins
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hf_ddp_ext import masking
 from hf_ddp_ext.errors import SetupError
+from hf_ddp_ext.log import nearest
 from hf_ddp_ext.patching import Patcher
 from hf_ddp_ext.runner.child.script_run import Ending, Run
 from hf_ddp_ext.runner.script import flags, routes
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
 
 
+_OWN_FLAGS = ("--nproc-per-node", "--count", "--ranks-per-trial", "--scheduler", "--storage", "--study-name", "--set")
 # Libraries read these when they are used, and not when they are imported.
 _READ_LATE = ("WANDB_", "TOKENIZERS_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HF_TOKEN")
 
@@ -98,3 +101,13 @@ class Probe(Run):
         seeds.seed_run(None, self._patcher)
         self._run_script()
         raise SetupError(f"{self._task.script.name} ended without calling train() on a Trainer, so it has no score.")
+
+    def unknown_flag(self, error: BaseException) -> SetupError | None:
+        """Return a better error if this one is about a flag among the fixed arguments that the script lacks."""
+        known = [f"--{name}" for name in self._routes.own[routes.FLAG]]
+        for flag in (word.partition("=")[0] for word in self._routes.left_over if word.startswith("--")):
+            if flag not in known and re.search(rf"{re.escape(flag)}(?![\w-])", str(error)):
+                is_ours = flag.replace("_", "-") in _OWN_FLAGS
+                hint = " The flags of hf-ddp go before the file." if is_ours else nearest(flag, known)
+                return SetupError(f"{self._task.script.name} has no flag {flag}.{hint}")
+        return None

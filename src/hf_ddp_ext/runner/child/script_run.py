@@ -2,18 +2,16 @@
 
 import argparse
 import os
-import re
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from hf_ddp_ext.errors import SetupError
-from hf_ddp_ext.log import nearest
 from hf_ddp_ext.patching import Patcher, apply_for_good
 from hf_ddp_ext.runner.child import hub, refusals
 from hf_ddp_ext.runner.child.files import RunFiles
 from hf_ddp_ext.runner.child.scope import Scope
-from hf_ddp_ext.runner.script import hooks, routes
+from hf_ddp_ext.runner.script import hooks
 from hf_ddp_ext.runner.script.hooks import Train
 from hf_ddp_ext.runner.script.routes import Routes
 from hf_ddp_ext.runner.task import ChildResult, ChildTask, FileUse, FinalRun, ProbeRun, Surroundings
@@ -21,9 +19,6 @@ from hf_ddp_ext.search.worker import hub_lookups
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainingArguments
-
-
-_OWN_FLAGS = ("--nproc-per-node", "--count", "--ranks-per-trial", "--scheduler", "--storage", "--study-name", "--set")
 
 
 class Ending(Protocol):
@@ -114,16 +109,6 @@ class Run(hooks.Listener):
         if not isinstance(asked, str | Path) or not os.path.isdir(asked):
             return None
         return None if self._files.is_own(os.path.join(asked, "trainer_state.json")) else str(asked)
-
-    def unknown_flag(self, error: BaseException) -> SetupError | None:
-        """Return a better error if this one is about a flag among the fixed arguments that the script lacks."""
-        known = [f"--{name}" for name in self._routes.own[routes.FLAG]]
-        for flag in (word.partition("=")[0] for word in self._routes.left_over if word.startswith("--")):
-            if flag not in known and re.search(rf"{re.escape(flag)}(?![\w-])", str(error)):
-                is_ours = flag.replace("_", "-") in _OWN_FLAGS
-                hint = " The flags of hf-ddp go before the file." if is_ours else nearest(flag, known)
-                return SetupError(f"{self._task.script.name} has no flag {flag}.{hint}")
-        return None
 
 
 def resume_argument(train: Train) -> object:

@@ -1,7 +1,6 @@
-"""Optuna callbacks that stop a sweep which cannot give a true result, or cannot fit on its disk."""
+"""Optuna callbacks that show why a sweep's trial has failed, and stop a sweep that cannot fit on its disk."""
 
 import shutil
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,46 +10,10 @@ from tqdm import tqdm
 
 from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.log import logger
-from hf_ddp_ext.runner.sweep_file.file import SweepFile
-from hf_ddp_ext.runner.sweep_file.parameters import Choices
 from hf_ddp_ext.search.study import folders
-from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
+from hf_ddp_ext.search.study.records import TrialRecord
 
-_ENOUGH_VALUES = 3
 _LINES_OF_A_FAILURE = 10
-
-
-def refuse_if_all_alike(file: SweepFile, study: optuna.Study, ended: FrozenTrial | None) -> None:
-    """Refuse a sweep whose trials all end with the same weights and score. While trials end, that needs more proof."""
-    if file.method == "compare":
-        return
-    trials = [
-        each for each in study.get_trials(deepcopy=False) if each.state in (TrialState.COMPLETE, TrialState.PRUNED)
-    ]
-    endings = {(TrialRecord.of(each).weights, each.value) for each in trials if each.state == TrialState.COMPLETE}
-    complete = [each for each in trials if each.state == TrialState.COMPLETE]
-    seen = _values_by_name(complete)
-    varied = [name for name, values in seen.items() if len(values) > 1]
-    if len(endings) != 1 or next(iter(endings))[0] is None or not varied or len(complete) < len(trials):
-        return
-    for name, values in seen.items():
-        parameter = file.parameters.get(name)
-        if ended and len(values) < (parameter.size if isinstance(parameter, Choices) else _ENOUGH_VALUES):
-            return
-    message = (
-        f"All {len(complete)} trials have ended with the same weights and score, so {', '.join(varied)} changed "
-        "nothing, and there is no winner. Look for where the script overrides that, as with an optimizer of its own."
-    )
-    StudyRecord.update(study, no_winner=message)
-    raise SearchRefused(message)
-
-
-def _values_by_name(trials: Sequence[FrozenTrial]) -> dict[str, set[str]]:
-    seen: dict[str, set[str]] = {}
-    for trial in trials:
-        for name, value in trial.params.items():
-            seen.setdefault(name, set()).add(repr(value))
-    return seen
 
 
 def show_failure(study: optuna.Study, trial: FrozenTrial) -> None:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import optuna
+from optuna.trial import FrozenTrial
 
 from hf_ddp_ext.distributed import compat, start
 from hf_ddp_ext.environments import detect
@@ -28,10 +29,11 @@ from hf_ddp_ext.runner.sweep.record import FirstFailures
 from hf_ddp_ext.runner.sweep.script_setup import Launch, Prober, ScriptSetup
 from hf_ddp_ext.runner.sweep.search_flags import SearchFlags
 from hf_ddp_ext.runner.sweep_file.command import for_shell
+from hf_ddp_ext.runner.sweep_file.parameters import Choices
 from hf_ddp_ext.runner.task import TrialRun
 from hf_ddp_ext.search.context import SearchContext
 from hf_ddp_ext.search.options import Options
-from hf_ddp_ext.search.study import results
+from hf_ddp_ext.search.study import effects, results
 from hf_ddp_ext.search.study.describe import best_trials, printable, shown_path
 from hf_ddp_ext.search.study.records import StudyRecord
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial, Paused, PrunedTogether
@@ -211,7 +213,7 @@ class ScriptCommand:
         context = SearchContext(has_table=True)
         if study:
             context.serve = lambda asking, request: continuing.note_files(study, request)  # type: ignore[arg-type]
-            options.callbacks = [guards.show_failure, self._failures, partial(guards.refuse_if_all_alike, self._file)]
+            options.callbacks = [guards.show_failure, self._failures, self._refuse_same_weights]
             left = plan.arrange(study, options, context)
             if keeps != "none":
                 most_kept = self._job.size // self._size + 1 if keeps == "best" else None
@@ -253,12 +255,17 @@ class ScriptCommand:
             raise Paused if active.has_paused else PrunedTogether
         return ended.score
 
+    def _refuse_same_weights(self, study: optuna.Study, ended: FrozenTrial | None) -> None:
+        if self._file.method != "compare":  # there, the same weights are an answer
+            choices = {name: each.size for name, each in self._file.parameters.items() if isinstance(each, Choices)}
+            effects.refuse_same_weights(choices, study, ended)
+
     def _has_worked(self) -> bool:
         """On rank 0: tell whether any trial has, and say so if this command's first trials have all failed."""
         study = self._study
         failures = self._failures
         assert study is not None
-        guards.refuse_if_all_alike(self._file, study, None)
+        self._refuse_same_weights(study, None)
         if self._file.searched and (failures.has_stopped or (failures.trials and not best_trials(study))):
             failures.forgive(study)
             also = "" if continuing.has_only_false_starts(study) else " If you change a list, also pass --study-name."

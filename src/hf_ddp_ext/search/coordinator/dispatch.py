@@ -1,28 +1,26 @@
 """The coordinator, on rank 0. It owns the study, hands trials to groups through `ask`, and records them by `tell`."""
 
-import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext.distributed.store import Store
-from hf_ddp_ext.errors import SearchRefused, StudyRefused
 from hf_ddp_ext.log import logger
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.monitor.rank_status import Status
-from hf_ddp_ext.monitor.report import Report, is_disk_full
+from hf_ddp_ext.monitor.report import Report
 from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.context import SearchContext
+from hf_ddp_ext.search.coordinator import trial_end
 from hf_ddp_ext.search.coordinator.changes import Changes, TrialDigests
 from hf_ddp_ext.search.coordinator.direction import Direction
 from hf_ddp_ext.search.coordinator.disposal import Disposal
 from hf_ddp_ext.search.coordinator.progress import Progress
+from hf_ddp_ext.search.coordinator.running_trial import RunningTrial
 from hf_ddp_ext.search.coordinator.served_trial import ObjectiveTraits, ServedTrial
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.halving.scheduler import Scheduler
@@ -33,7 +31,6 @@ from hf_ddp_ext.search.messages import (
     Finding,
     NextTrial,
     Order,
-    OwnRates,
     RungReached,
     Segment,
     StudyCall,
@@ -41,25 +38,10 @@ from hf_ddp_ext.search.messages import (
     TrialEnd,
 )
 from hf_ddp_ext.search.options import Options, directions_of
-from hf_ddp_ext.search.study import jobs, storage
+from hf_ddp_ext.search.study import effects, jobs, storage
 from hf_ddp_ext.search.study.folders import PausedState
 from hf_ddp_ext.search.study.records import TrialRecord
 from hf_ddp_ext.search.study.recovery import TrialRecovery
-
-FREEING_LIMIT_S = 30.0
-"""How long a trial that has timed out gets to stop, before the job ends so that its launcher can restart it."""
-
-
-@dataclass
-class _Running:
-    """A trial that a group is working on, or several groups together."""
-
-    served: ServedTrial
-    order: Order
-    members: list[int]
-    family: str
-    timer: threading.Timer | None = None
-    is_cancelled: bool = False
 
 
 class Coordinator:
@@ -88,12 +70,12 @@ class Coordinator:
         self._stopped = False
         self._sampler_ran_out = False
         self.traits = ObjectiveTraits()
-        self._own_rates: list[OwnRates] = []
+        self._own_rates: list[effects.OwnRates] = []
         self._started = 0
         self._began = time.monotonic()
         self._orders = 0
         self._changes = 0
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, RunningTrial] = {}
         self._given: dict[int, Order] = {}
         self.disposal = Disposal(study, options.keep_checkpoints == "all")
         self._lock = threading.RLock()
@@ -147,7 +129,7 @@ class Coordinator:
                 assert self._context.serve is not None
                 return self._context.serve(self.study, request)
             for running in self._running.values():
-                if running.served.trial.number == request.number:
+                if running.number == request.number:
                     self._progress.hear(request, running.served.trial)
                     answer = running.served.answer(request)
                     return False if request.name == "report_and_judge" and self._direction.misleads_pruner else answer
@@ -156,12 +138,8 @@ class Coordinator:
     def _hear(self, finding: Finding) -> None:
         if isinstance(finding, Goal):
             self._direction.hear(finding)
-        elif any(each.rates == finding.rates and each.drawn != finding.drawn for each in self._own_rates):
-            raise SearchRefused(
-                f"The search draws {finding.name!r} for learning_rate, but the optimizer has the rates {finding.rates} "
-                "whatever is drawn, so it changes nothing. Build the optimizer with the rate that was drawn."
-            )
-        elif finding.is_unread:
+        else:
+            effects.refuse_same_rates(finding, self._own_rates)
             self._own_rates.append(finding)
 
     # Giving out trials.
@@ -264,11 +242,10 @@ class Coordinator:
         )
         for group in groups:
             self._given[group] = self.disposal.add_to(order, group, self.stale())
-        running = _Running(served, order, members, order.key if order.wide else asker.family)
-        self._running[groups[0]] = running
-        if seconds := self._options.trial_timeout:
-            cause = f"Trial {trial.number} was still running after trial_timeout={seconds:g} s."
-            self._after(running, seconds - spent, partial(self._end_early, groups[0], running, cause))
+        family = order.key if order.wide else asker.family
+        self._running[groups[0]] = running = RunningTrial(served, members, family, order.key, self._job, self._lock)
+        if self._options.trial_timeout:
+            running.limit(self._options.trial_timeout, spent)
         self._progress.begin(trial.number)
         return self._given[asker.group]
 
@@ -276,11 +253,10 @@ class Coordinator:
 
     def _settle(self, group: int, outcome: TrialEnd, why: str = "preempted (SIGTERM)") -> None:
         running = self._running.pop(group)
+        running.close()
         served = running.served
-        number = running.served.trial.number
+        number = running.number
         served.metrics = outcome.metrics or served.metrics
-        if running.timer:
-            running.timer.cancel()
         if outcome.progress:
             served.note(progress=list(outcome.progress))
         if self._context.plan:
@@ -300,38 +276,14 @@ class Coordinator:
 
     def _tell(self, served: ServedTrial, outcome: TrialEnd, why: str = "") -> FrozenTrial:
         """Record a trial as complete, pruned, failed or interrupted. A failure that is not caught ends the search."""
-        trial = served.trial
-        report = outcome.report
-        attrs = {}
-        state = TrialState.FAIL
-        values = None
-        is_others_fault = report is not None and (report == self.failure or report.is_interrupt)
-        is_others_fault |= report is not None and _is_no_fault_of_the_values(report.as_exception())
-        if report and report.verdict == "raise":
-            self._fail(report)
-        if outcome.end == "preempted" or is_others_fault:
-            self.preempted |= outcome.end == "preempted"
-            attrs["failure"] = (
-                f"Interrupted: {report.cause if report else why}. It runs again when the study is resumed."
-            )
-            TrialRecord.update(self.study, trial, replaced=True)
-        elif report:
-            attrs |= {"failure": report.cause, "failed_rank": report.rank, "traceback": report.traceback}  # type: ignore[dict-item]
-        elif outcome.end == "pruned":
-            state = TrialState.PRUNED
-        elif problem := self._problem_with(outcome.values):
-            attrs["failure"] = problem
-        else:
-            state = TrialState.COMPLETE
-            values = outcome.values
-            if outcome.best_checkpoint:
-                TrialRecord.update(self.study, trial, best=list(outcome.best_checkpoint))
-        metrics = (
-            {"metrics": _for_json(served.metrics)} if served.metrics and "metrics" not in served.users_attrs else {}
-        )
-        compat.set_attrs(self.study, trial, metrics | attrs, {})
+        earlier_failure = self.failure
+        if outcome.report and outcome.report.verdict == "raise":
+            self._fail(outcome.report)
+        state = trial_end.record(served, outcome, earlier_failure, why)
+        self.preempted |= outcome.end == "preempted"
+        values = outcome.values if state == TrialState.COMPLETE else None
         was_stopped = self._stopped
-        ended = self.study.tell(trial, values, state)  # type: ignore[arg-type]
+        ended = self.study.tell(served.trial, values, state)  # type: ignore[arg-type]
         # A stop from inside `tell` is the sampler's. It takes an interrupted trial for done, but that must run again.
         self._sampler_ran_out |= self._stopped and not was_stopped
         self._stopped = was_stopped
@@ -345,59 +297,20 @@ class Coordinator:
         for callback in self._options.callbacks or ():
             callback(self.study, ended)
 
-    def _problem_with(self, values: list[float] | str) -> str | None:
-        wanted = len(self.study.directions)
-        if isinstance(values, list) and len(values) == wanted and not any(map(math.isnan, values)):
-            return None
-        shown = values[0] if isinstance(values, list) and len(values) == 1 else values
-        return f"The objective was {shown}, for {wanted} direction(s)."
-
     def _fail(self, report: Report, error: BaseException | None = None) -> None:
         """End the search, and the trials that other groups are running."""
         if self.failure is None:
             self.failure = report
             self.error = error
             for running in self._running.values():
-                self._job.cancel_trial(running.family, running.order.key, report)
+                running.cancel(report)
             self._wake()
-
-    # Trials that run too long, and deaths.
-
-    def _after(self, running: _Running, seconds: float, action: Callable[[], None]) -> None:
-        if running.timer:
-            running.timer.cancel()
-        running.timer = threading.Timer(seconds, action)
-        running.timer.name = "hf_ddp_ext-trial-timeout"
-        running.timer.daemon = True
-        running.timer.start()
 
     def _end_trials_on_request(self) -> None:
         asked = jobs.trials_to_end(self.study)
-        for group, running in list(self._running.items()):
-            if (number := running.served.trial.number) in asked:
-                self._end_early(group, running, f"Trial {number} was ended by `hf-ddp study stop`.")
-
-    def _end_early(self, group: int, running: _Running, cause: str) -> None:
-        """From another thread: fail a trial for good, and end the job if its ranks do not come back."""
-        with self._lock:
-            if self._running.get(group) is not running or running.is_cancelled:
-                return
-            running.is_cancelled = True
-            place = Status(running.members[0], trial=running.served.trial.number)
-            remedy = "Raise trial_timeout if it is only slow."
-            report = replace(
-                Report.of_exception(place, TimeoutError(cause)), cause=cause, remedy=remedy, verdict="timeout"
-            )
-            running.served.note(given_up=cause)
-            self._job.cancel_trial(running.family, running.order.key, report)
-            self._after(running, FREEING_LIMIT_S, partial(self._give_up_on_ranks, group, running, report))
-
-    def _give_up_on_ranks(self, group: int, running: _Running, report: Report) -> None:
-        if self._running.get(group) is running:
-            cause = f"{report.cause} Its ranks could not be freed within {FREEING_LIMIT_S:g} s."
-            remedy = "Start the job again, or use --max-restarts: the search goes on without that trial."
-            frozen = [rank for rank in running.members if rank != self._job.rank]
-            self._job.end(replace(report, kind="hang", cause=cause, remedy=remedy, frozen=frozen))
+        for running in list(self._running.values()):
+            if running.number in asked:
+                running.end_early(f"Trial {running.number} was ended by `hf-ddp study stop`.")
 
     def spare_trials_without(self, rank: int) -> None:
         """The job is ending because of `rank`. Note that the other groups' trials are not to blame."""
@@ -408,14 +321,3 @@ class Coordinator:
     def stale(self) -> list[PausedState]:
         """Return the saved states of paused trials that will not be gone back to."""
         return self.scheduler.stale if self.scheduler else []
-
-
-def _is_no_fault_of_the_values(error: BaseException) -> bool:
-    return is_disk_full(error) or isinstance(error, StudyRefused)
-
-
-def _for_json(metrics: Mapping[str, object]) -> dict[str, object]:
-    def plain(value: object) -> object:
-        return value if isinstance(value, int | float) and math.isfinite(value) else str(value)
-
-    return {name: plain(value) for name, value in metrics.items()}

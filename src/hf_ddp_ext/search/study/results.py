@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from optuna.trial import FrozenTrial, TrialState
 
 from hf_ddp_ext import masking
-from hf_ddp_ext.search.study import choices, folders
+from hf_ddp_ext.search.study import choices, effects, folders
 from hf_ddp_ext.search.study.describe import best_trials, printable, shown_path
 from hf_ddp_ext.search.study.final_record import FinalRecord
 from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
@@ -19,7 +18,6 @@ from hf_ddp_ext.search.study.records import StudyRecord, TrialRecord
 _MOST_BEST = 5
 _EDGE = 0.05
 """A value lies at the edge if it is within this share of its range from an end."""
-_FEWEST_FOR_A_TREND = 15
 
 
 def best_runs(study: optuna.Study, known_choices: Mapping[str, list[object]]) -> list[dict[str, Any]]:
@@ -66,7 +64,7 @@ def findings(study: optuna.Study) -> list[str]:
     if len(study.directions) == 1:
         complete = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         lines = [*([verdict["sentence"]] if verdict else _gain(study, best[0])), *lines]
-        lines += [*_where(study, best[0]), *_edges(best[0], complete), *_without_effect(complete)]
+        lines += [*_where(study, best[0]), *_edges(best[0], complete), *effects.hints(complete)]
     return [printable(line) for line in lines]
 
 
@@ -177,39 +175,3 @@ def _edge_of(distribution: optuna.distributions.BaseDistribution, value: Any) ->
     else:
         return None
     return "upper" if place >= 1 - _EDGE else "lower" if place <= _EDGE and low != 0 else None
-
-
-def _without_effect(complete: Sequence[FrozenTrial]) -> list[str]:
-    names = dict.fromkeys(name for trial in complete for name in trial.params)
-    idle = [name for name in names if _makes_no_difference(name, [each for each in complete if name in each.params])]
-    return [f"The scores show no effect of {', '.join(idle)}."] if idle else []
-
-
-def _makes_no_difference(name: str, trials: Sequence[FrozenTrial]) -> bool:
-    """Go by the trials that differ in nothing else. Where there are none, test whether its values rank the scores."""
-    alike: dict[str, list[FrozenTrial]] = {}
-    for trial in trials:
-        alike.setdefault(
-            str(sorted((key, str(value)) for key, value in trial.params.items() if key != name)), []
-        ).append(trial)
-    pairs = [pair for each in alike.values() for pair in combinations(each[:30], 2)]
-    if pairs := [(one, other) for one, other in pairs if one.params[name] != other.params[name]]:
-        return all(one.value == other.value for one, other in pairs)
-    groups = _scores_by_value(name, trials)
-    if len(trials) < _FEWEST_FOR_A_TREND or len(groups) < 2 or len({trial.value for trial in trials}) < 2:
-        return False
-    from scipy import stats
-
-    return bool(stats.kruskal(*groups).pvalue > 0.5)
-
-
-def _scores_by_value(name: str, trials: Sequence[FrozenTrial]) -> list[list[float]]:
-    """Group the scores by choice, or into the lowest, middle and highest third of the values."""
-    groups: dict[object, list[float]] = {}
-    is_choice = any(isinstance(trial.distributions[name], CategoricalDistribution) for trial in trials)
-    ordered = trials if is_choice else sorted(trials, key=lambda trial: trial.params[name])
-    for index, trial in enumerate(ordered):
-        groups.setdefault(str(trial.params[name]) if is_choice else 3 * index // len(trials), []).append(
-            trial.values[0]
-        )
-    return list(groups.values())

@@ -51,7 +51,7 @@ class TrialRunner:
         try:
             self._job.group.connect("the start of a trial")
             self._job.position.mark("the objective")
-            with self._job.objective():
+            with self._job.interrupts.objective():
                 result = self._objective(active)
         except PrunedTogether:
             return TrialEnd("paused" if active.has_paused else "pruned")

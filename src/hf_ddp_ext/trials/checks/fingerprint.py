@@ -79,7 +79,7 @@ def of_data(trainer: Trainer, data: loaders.Loader) -> Digests:
     padding = f" without the token {pad}" if pad and hashes.tokens else ""
     for name, column in hashes.columns.items():
         found[f"column {name}{padding if name in hashes.tokens else ''}"] = row_hashes.total(column)
-    if plain := {name: column for name, column in hashes.columns.items() if name not in hashes.tokens}:
+    if plain := hashes.untokenized():
         rows = dataclasses.replace(hashes, columns=plain).rows()
         found[f"{len(plain)} {UNTOKENIZED}"] = row_hashes.total(rows)
     return found | {f"{len(hashes.columns)} columns of any name{padding}": row_hashes.total(hashes.rows())}

@@ -60,6 +60,10 @@ class RowHashes:
         """Return one hash for each row that was read, of all its columns."""
         return _joined(self.columns.values())
 
+    def untokenized(self) -> dict[str, Hashes]:
+        """Return the columns that stay the same however the rows are tokenised or cut."""
+        return {name: column for name, column in self.columns.items() if name not in self.tokens}
+
 
 def read(data: Loader, columns: Collection[str] | None = None, pad_token: int = 0) -> RowHashes | None:
     """Hash the given columns, or all, but for those that are augmented at random. `pad_token` adds nothing.

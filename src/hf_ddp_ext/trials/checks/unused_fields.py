@@ -10,7 +10,7 @@ from transformers import Seq2SeqTrainingArguments, Trainer, TrainingArguments
 from hf_ddp_ext.errors import SearchRefused
 from hf_ddp_ext.log import nearest, say_once
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search.messages import OwnRates
+from hf_ddp_ext.search.study.effects import OwnRates
 from hf_ddp_ext.search.worker.active_trial import ActiveTrial
 from hf_ddp_ext.trainer.compat import state as internals
 from hf_ddp_ext.trials.checks import side_effects

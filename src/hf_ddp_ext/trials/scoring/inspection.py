@@ -84,13 +84,18 @@ def _gives_no_loss(trainer: Trainer) -> bool:
         return False
 
 
+def rates_of(optimizer: object) -> list[float]:
+    """Return each group's rate as it was before any schedule. There are none without an optimizer."""
+    return [float(group.get("initial_lr", group["lr"]) or 0) for group in getattr(optimizer, "param_groups", ())]
+
+
 def _describe_optimizer(trainer: Trainer, facts: TrainerFacts) -> None:
     builds_own = trainer.optimizer_cls_and_kwargs or models.overrides(trainer, "create_optimizer")
     if trainer.optimizer is None and builds_own and not trainer.is_deepspeed_enabled:
         with suppress(Exception):  # it may need the wrapped model
             trainer.create_optimizer()
     optimizer = trainer.optimizer
-    rates = [float(group.get("initial_lr", group["lr"]) or 0) for group in getattr(optimizer, "param_groups", ())]
+    rates = rates_of(optimizer)
     facts.has_own_optimizer = bool(rates)
     facts.in_use["learning_rate"] = [*dict.fromkeys(rates or [trainer.args.learning_rate])]
     kind = type(optimizer).__name__ if rates else str(trainer.args.optim)

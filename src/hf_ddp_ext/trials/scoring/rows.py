@@ -33,7 +33,7 @@ def read(data: Loader) -> RowHashes | None:
 def describe(data: Loader, hashes: RowHashes | None) -> Validation:
     found = Validation(count(data))
     if hashes and hashes.is_whole:
-        plain = {name: column for name, column in hashes.columns.items() if name not in hashes.tokens}
+        plain = hashes.untokenized()
         found.columns = {name: row_hashes.total(column) for name, column in plain.items()}
         found.telling = [name for name, column in plain.items() if _mostly_differ(column)]
         found.exact = row_hashes.total(hashes.rows())
