@@ -123,6 +123,20 @@ def test_a_winner_whose_weights_are_gone_is_an_error_to_use(ranks, settings):
     assert ranks.agreed(body) == ("1", True)
 
 
+def test_a_best_checkpoint_of_another_shape_leaves_no_model_and_says_why(ranks):
+    def search(width):
+        trainer = searcher(lambda: Regressor(width), **SGD | KEEPING_BEST)
+        return trainer, trainer.hyperparameter_search(rates, max_trials=2, allow_changes=True, **STORED).run_id
+
+    def body(rank):
+        trainer, best = search(width=7)
+        with pytest.raises(RuntimeError, match=r"cannot be loaded into the model .* size mismatch"):
+            trainer.evaluate()
+        return best
+
+    assert ranks.agreed(lambda rank: search(width=6)[1]) == ranks.agreed(body)
+
+
 def test_setting_the_best_values_and_training_is_as_in_stock(ranks):
     def body(rank, searches):
         trainer = searcher(lambda: Regressor(seed=None, dropout=0.2), train=toys.points(48), stock=not searches)

@@ -22,8 +22,6 @@ from hf_ddp_ext.search.worker.shared_trial import SharedTrial
 
 T = TypeVar("T")
 _PROGRESS_EVERY_S = 1.0
-_SHARE_FOR_PROGRESS = 0.01
-"""A busy coordinator is told less often, so that waiting for it takes at most this share of the time."""
 _current: "ActiveTrial | None" = None
 
 
@@ -101,10 +99,9 @@ class ActiveTrial:
     def note_step(self, step: int, last: int) -> None:
         """Tell the coordinator how far the trainer is, now and then. It is not collective."""
         self.progress = (step, last)
-        if self.is_leader and (began := time.monotonic()) > self._progress_is_due_at:
-            with suppress(Preempted):
-                self.trial.note_step(step, last)
-            self._progress_is_due_at = began + max(_PROGRESS_EVERY_S, (time.monotonic() - began) / _SHARE_FOR_PROGRESS)
+        if self.is_leader and time.monotonic() > self._progress_is_due_at:
+            self._progress_is_due_at = time.monotonic() + _PROGRESS_EVERY_S
+            self.trial.note_step(step, last)
 
     @property
     def wants_goal(self) -> bool:
