@@ -53,6 +53,7 @@ def test_studies_of_optimize_go_on_from_their_checkpoints_and_paused_states(rank
     assert [rate for rate, step in results["scheduled"][1] if step == 1] == [make.RATES[-1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_sweep_goes_on_from_its_paused_states(ranks, version):
     def body(rank):

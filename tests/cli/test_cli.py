@@ -19,6 +19,7 @@ def test_help_does_not_import_torch(words):
     assert done.returncode == 0 and "usage: hf-ddp" in done.stdout and "| torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_launch_runs_a_search(tmp_path):
     words = [*HF_DDP, "launch", "--nproc_per_node=2", "--join_timeout", "60", SCRIPT, "search"]
     output = succeed(words, tmp_path, {"OMP_NUM_THREADS": None})

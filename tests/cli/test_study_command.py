@@ -76,6 +76,7 @@ def held_until_told(trial):
     return rate + kind[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["study.log", "sqlite:///study.db"])
 def test_status_add_and_stop_on_a_running_search(ranks, study_command, monkeypatch, storage):
     monkeypatch.chdir(ranks.folder)

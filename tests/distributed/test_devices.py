@@ -64,6 +64,7 @@ def test_ddp_timeout_reaches_a_group_that_exists_and_the_next_one(ranks):
     assert ranks.agreed(body) == (3, 7200)
 
 
+@pytest.mark.slow
 def test_a_broken_link_that_all_ranks_see_ends_the_job(strict):
     def body(rank):
         def lose_link():

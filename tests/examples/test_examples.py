@@ -27,7 +27,7 @@ def summarize(words):
     return body
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--use_lora", "--ranks_per_trial", "1"]])
 def test_hpo_writes_its_results_and_keeps_its_study(ranks, more):
     model = save_tiny(toys.classifier(), ranks.folder / "tiny")

@@ -135,7 +135,7 @@ def test_sigterm_ends_a_job_that_is_stuck(ranks, count, where):
     assert "Deadlock" in report["cause"] if where == "native code" else report["rank"] == count - 1
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("why", ["it has been as slow before", "it computes", "it uploads"])
 def test_sigterm_waits_for_a_slow_step(ranks, why):
     def body(rank):

@@ -30,6 +30,7 @@ def test_it_trains_on_all_ranks_with_the_scripts_callbacks(ranks, size):
     assert (ranks.folder / KEPT / "final-run/output.log").read_text().count("STEP 2") == 6
 
 
+@pytest.mark.slow
 def test_a_model_is_named_only_while_it_is_that_runs_and_is_not_trained_twice(ranks, capsys, monkeypatch):
     sweep_script(ranks, TRAIN, SAVE, text=TWO)
     assert "final run begins" not in sweep_script(ranks, text=TWO)

@@ -32,7 +32,7 @@ class Trainer(Trainer):
 """
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [TRAIN.replace("trainer = ", "args._n_gpu = 2\ntrainer = "), OWN_BATCHES + TRAIN],
@@ -103,6 +103,7 @@ def test_parallel_trials_are_each_the_plain_script_with_a_share_of_the_devices(r
     assert result_of(ranks)["final_score"] == toys.close_to(sweeps.study(ranks).best_value)
 
 
+@pytest.mark.slow
 def test_a_trial_of_one_rank_has_no_launchers_variables_unless_it_needs_them(ranks):
     flags = ["--ranks-per-trial=1", *NO_FINAL]
     assert "2 times that of its own" in sweep_script(ranks, SHOW, TRAIN, text=TWO, flags=flags, count=2)

@@ -41,6 +41,7 @@ raise SystemExit(0)
     assert processes_in(ranks.folder) == []
 
 
+@pytest.mark.slow
 def test_a_slow_trial_is_ended_by_its_timeout(ranks):
     sweep_script(ranks, STUCK, flags=["--trial-timeout=8"], count=2)
     assert states(ranks) == "COMPLETE FAIL COMPLETE" and "trial_timeout" in trials(ranks)[1].user_attrs["failure"]
@@ -56,6 +57,7 @@ def test_one_trial_is_ended_on_request(ranks):
     assert states(ranks) == "COMPLETE FAIL COMPLETE" and "study stop" in trials(ranks)[1].user_attrs["failure"]
 
 
+@pytest.mark.slow
 def test_a_hang_inside_a_trial_is_named_and_costs_that_trial(ranks):
     script = """
 SETTINGS["ddp_hang_timeout"] = 3
@@ -68,6 +70,7 @@ trainer.train()
     assert states(ranks) == "COMPLETE FAIL COMPLETE" and "on_step_end" in trials(ranks)[1].user_attrs["failure"]
 
 
+@pytest.mark.slow
 def test_paused_trials_outlive_two_kills_in_a_row(ranks):
     script = """
 SETTINGS["max_steps"] = 16
@@ -94,7 +97,7 @@ trainer.train()
     assert steps.count("0.2 1") == steps.count("0.2 16") == 1 and steps.count("0.004 1") == 3
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.long_cases("1")
 def test_seeded_kills_lose_no_finished_trial(tmp_path, seed):

@@ -48,6 +48,7 @@ def test_each_trial_has_its_values_and_the_printed_command_gives_the_best_score(
     assert result_in(ranks.folder / "out") == final
 
 
+@pytest.mark.slow
 def test_a_failure_costs_one_trial_and_other_flags_are_not_mixed_into_the_study(ranks):
     text = grid({"fault": ["", "raise", "exit", "kill"], "width": [6]})
     output = sweep(ranks, text, flags=["--count=4", "--no-final-run"])
@@ -67,6 +68,7 @@ def test_sigterm_prints_the_best_so_far(ranks):
     assert states(ranks) == "COMPLETE FAIL WAITING"
 
 
+@pytest.mark.slow
 def test_three_false_starts_end_the_sweep_and_use_nothing_up(ranks):
     text = RATES + "run_cap: 4"
     output = sweep(ranks, text, *ARGS, "--fault=raise", code=1)
@@ -75,6 +77,7 @@ def test_three_false_starts_end_the_sweep_and_use_nothing_up(ranks):
     assert [trial.params["learning_rate"] for trial in trials(ranks)[3:]] == [1e-4, 0.3, 1e-2, 1e-3]
 
 
+@pytest.mark.slow
 def test_a_list_may_be_corrected_after_false_starts_and_later_ones_do_not_hide_the_best(ranks):
     text = "method: grid\nparameters: {fault: {values: [%s]}, width: {min: 1, max: 3}}"
     assert "--study-name" not in sweep(ranks, text % "exit, raise", count=1, code=1)
@@ -84,6 +87,7 @@ def test_a_list_may_be_corrected_after_false_starts_and_later_ones_do_not_hide_t
     assert "Best: trial" in output and "also pass --study-name" in output
 
 
+@pytest.mark.slow
 def test_count_limits_a_command_and_run_cap_and_target_limit_the_study(ranks):
     text = (
         "method: bayes\nrun_cap: 3\nparameters: {learning_rate: {distribution: log_uniform_values, min: 1e-3, max: 1}}"
@@ -122,6 +126,7 @@ def test_the_scheduler_needs_the_metric_in_its_own_evaluations(ranks):
     assert "Did you mean 'eval_loss'" in output and len(trials(ranks)) == 1
 
 
+@pytest.mark.slow
 def test_early_terminate_counts_loggings_of_the_metric(ranks):
     sweep(ranks, RATES + "early_terminate: {type: hyperband, min_iter: 2, eta: 2}", *ARGS, *EVALUATING)
     assert states(ranks) == "COMPLETE PRUNED PRUNED PRUNED"
@@ -162,6 +167,7 @@ def test_a_mistake_gets_one_early_error(ranks, text, words, message, ran):
     assert len(trials(ranks)) == ran if ran else not (ranks.folder / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_study_with_other_choices_and_a_file_that_is_no_study_are_refused(ranks):
     sweep(ranks, RATES, flags=["--count=1", "--no-final-run"], count=1)
     assert "Pass --study-name" in sweep(ranks, RATES.replace("0.3", "0.4"), code=2)
@@ -178,6 +184,7 @@ def test_a_dry_run_shows_routes_and_commands_and_a_seed_repeats_them(ranks):
     assert all(f"--set learning_rate={trial.params['learning_rate']} train.py" in output for trial in trials(ranks))
 
 
+@pytest.mark.slow
 def test_an_earlier_studys_best_values_come_first(ranks):
     sweep_script(ranks, TRAIN)
     shutil.move(ranks.folder / KEPT, ranks.folder / "earlier")
@@ -186,6 +193,7 @@ def test_an_earlier_studys_best_values_come_first(ranks):
     assert trials(ranks)[0].params == {"learning_rate": 0.3}
 
 
+@pytest.mark.slow
 def test_only_the_winner_keeps_checkpoints_and_a_disk_that_is_too_small_stops_the_sweep(ranks):
     words = [*ARGS, "--save_steps=4"]
     assert "will take about" in sweep(ranks, RATES, *words, flags=["--keep-checkpoints=best"], count=1)

@@ -33,7 +33,7 @@ def cost(ranks):
     return len((ranks.folder / "cache/steps").read_text()) / 32
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "count"), [(0.002, 1), (20.0, 1), (0.002, 2)])
 @pytest.mark.long_cases("0.002-2")
 def test_a_rate_that_is_100_times_off_is_mended_within_the_budget(ranks, rate, count):
@@ -60,6 +60,7 @@ if args.learning_rate == %r and len(os.listdir("cache")) <= %d:
 """
 
 
+@pytest.mark.slow
 def test_a_baseline_that_cannot_run_gives_no_verdict_and_is_tried_again_by_the_next_command(ranks):
     sweeps.write(ranks, COUNTED % (0.2, BUILD + FAILING % (0.2, 2)))
     output, study = tune(ranks, "--budget=6", code=1)
@@ -90,6 +91,7 @@ class Trainer(Trainer):
 """
 
 
+@pytest.mark.slow
 def test_the_rates_of_an_optimizer_of_its_own_are_found_and_scaled_together(ranks):
     sweeps.write(ranks, OWN_OPTIMIZER, COUNTED % (0.5, BUILD))
     output, _ = tune(ranks, "--no-final-run")
@@ -161,6 +163,7 @@ def compare(ranks, *words, **options):
     return command(ranks, ["compare", *words], 1, **options)
 
 
+@pytest.mark.slow
 def test_compare_fails_a_build_changes_no_file_and_goes_on(ranks):
     sweeps.write(ranks, COUNTED % (0.2, BUILD))
     before = sweeps.snapshot(ranks.folder)

@@ -164,7 +164,7 @@ def test_a_file_on_another_disk_waits_on_that_disk(tmp_path):
         os.unlink(path)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["OUT", "f'{OUT}/checkpoint-6'"])
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_script_finds_its_own_model_in_the_folder_that_it_names(ranks, path, size):
@@ -214,6 +214,7 @@ trainer.evaluate()
     assert "checkpoint-9/model.safetensors after it has trained" in output
 
 
+@pytest.mark.slow
 def test_a_paused_trial_gets_its_files_back_and_not_the_users_checkpoint(ranks):
     settings = "SETTINGS |= toys.KEEPING_BEST | {'max_steps': 16}"
     sweeps.write(ranks, settings, "| {'max_steps': 14, 'learning_rate': 1e-6}", TRAIN, name="earlier.py")

@@ -20,7 +20,7 @@ def runs_in(folder, logger):
     return {path.parent for path in folder.rglob("events.out*")}
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["sweep", "hyperparameter_search", "optimize"])
 @pytest.mark.parametrize("logger", ["tensorboard", "wandb", pytest.param("mlflow", marks=pytest.mark.lab)])
 @pytest.mark.long_cases("(wandb|mlflow)-sweep")

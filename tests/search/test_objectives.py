@@ -110,6 +110,7 @@ def test_a_direction_must_fit_the_study_that_is_passed(ranks):
     ranks.run(body, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logging_steps", [2, 500])
 def test_a_retried_trial_has_the_training_losses_of_an_unbroken_one(ranks, logging_steps):
     def body(rank, name, stops=False):

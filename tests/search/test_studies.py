@@ -45,7 +45,7 @@ def test_a_trial_that_keeps_killing_the_job_is_given_up(ranks):
     assert trials[1].params == trials[3].params and "given up after 3 tries" in trials[3].user_attrs["failure"]
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks_per_trial", [2, 1])
 def test_preemption_counts_toward_nothing(ranks, ranks_per_trial):
     options = {"ranks_per_trial": ranks_per_trial, "max_trials": 8, "pruner": optuna.pruners.NopPruner()}

@@ -66,6 +66,7 @@ def test_generation_returns_each_row_in_order(ranks, kind):
     assert made == ranks.agreed(lambda rank: body(rank, 1), 1)[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [*BLIND_TO_PADDING, "convbert"])
 def test_a_classifier_is_evaluated_by_length_only_if_padding_cannot_change_its_results(ranks, kind):
     def body(rank, stock):

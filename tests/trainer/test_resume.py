@@ -138,6 +138,7 @@ def test_jit_checkpoints_save_once_and_return(ranks):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [0, 1, 2])
 def test_hosts_that_all_save_to_one_disk_lose_no_checkpoint(ranks, late):
     def body(rank):

@@ -58,6 +58,7 @@ def test_a_trial_scores_the_same_on_any_number_of_ranks(ranks, kind):
         assert ranks.agreed(lambda rank, size=size: body(rank, size), 4) == close_to(whole)
 
 
+@pytest.mark.slow
 def test_a_free_group_takes_the_next_trial_and_a_slow_one_is_no_hang(ranks):
     def body(rank):
         def model_init(trial):

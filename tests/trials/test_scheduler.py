@@ -351,7 +351,7 @@ def test_what_the_scheduler_cannot_do_is_refused(ranks):
     assert ranks.agreed(body)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["exception", "death"])
 def test_a_fault_in_a_widened_trial_costs_only_that_trial(ranks, fault):
     def body(rank, fault):

@@ -12,7 +12,7 @@ import toys
 from toys import Regressor, Stream, close_to, points, rate_space, searcher, sentences, states
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "count"), [(range(6), 1), (range(6, 10), 2)])
 def test_four_ways_to_the_best_model_agree(tmp_path, seeds, count):
     assert repeats.differences(seeds, count, tmp_path) == {}

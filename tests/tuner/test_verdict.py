@@ -62,6 +62,7 @@ def test_equal_losses_are_seldom_called_better_and_a_true_gain_is_found(gain, lo
     assert lowest <= np.mean([each.outcome == "better" for each in found]) <= highest
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("rows", "skill", "lowest", "highest"), [(60, 1, 0, 0.07), (400, 1, 0, 0.07), (400, 1.8, 0.85, 1)]
 )
