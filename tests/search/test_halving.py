@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from hf_ddp_ext.search.halving.promotion import RUNGS, Curve, Task, tasks, wave_size
+from hf_ddp_ext.search.halving.promotion import RUNGS, Curve, Task, likely_to_go_on, tasks, wave_size
 from hf_ddp_ext.search.halving.rung_steps import TrainingSchedule, place_rungs
 from hf_ddp_ext.search.halving.time_plan import TimePlan
 from hf_ddp_ext.search.halving.wave import Entry
@@ -47,6 +47,13 @@ def test_the_order_of_arrival_changes_no_decision_and_no_width(groups):
 def test_a_ranking_that_turns_over_is_screened_longer():
     truth = [[10 + place, 10 - place / 4, 9 - place / 3, 8 - place / 3] for place in range(24)]
     assert play(truth)[0][-1] == 4
+
+
+@pytest.mark.parametrize(("lag", "rungs_of_the_third"), [(0.01, 3), (0.9, 4)])
+def test_a_runner_up_that_wins_brings_back_only_trials_that_were_about_as_close(lag, rungs_of_the_third):
+    truth = steady(24)
+    truth[1][2:] = [truth[0][2] + lag, 0]
+    assert play(truth)[0][:3] == [4, 4, rungs_of_the_third]
 
 
 def test_a_slow_starter_that_gains_is_followed_to_the_end():
@@ -111,6 +118,12 @@ def test_a_sure_leader_runs_ahead_unless_it_would_hold_up_a_trial_on_several_gro
 def test_an_earlier_winner_takes_a_place_and_needs_no_training():
     curves = [Curve([1.0, 1.0, 1.0]), Curve([2.0, 2.0, 2.0]), Curve([0.0] * 4, has_ended=True, is_incumbent=True)]
     assert tasks(curves, groups=2) == [Task(0, groups=2)]
+
+
+@pytest.mark.parametrize(("screened", "diverged", "kept"), [(1, 0, 1), (4, 0, 2), (12, 0, 4), (24, 0, 6), (12, 12, 6)])
+def test_more_states_are_worth_saving_as_more_of_a_wave_is_screened(screened, diverged, kept):
+    curves = [Curve([place]) for place in range(screened)] + [Curve([math.inf], has_ended=True)] * diverged
+    assert likely_to_go_on(curves + [Curve()] * (24 - len(curves)), 0) == list(range(kept))
 
 
 def test_wave_sizes():

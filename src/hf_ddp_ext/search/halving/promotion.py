@@ -17,6 +17,8 @@ SMALLEST_WAVE = 12
 LARGEST_WAVE = 256
 # A trial on n groups is taken to be n ** 0.7 times as fast as on one.
 _SCALING = 0.7
+# If a trial has made up a lag, one with this many times that lag may do so too.
+_REACH = 4
 
 
 @dataclass
@@ -60,6 +62,16 @@ def ranking(curves: Sequence[Curve], rung: int, places: Sequence[int] | None = N
     places = range(len(curves)) if places is None else places
     scored = [(curves[place].scores[rung], place) for place in places if len(curves[place].scores) > rung]
     return [place for score, place in sorted(scored) if math.isfinite(score)]
+
+
+def likely_to_go_on(curves: Sequence[Curve], rung: int) -> list[int]:
+    """Return the trials that have a fair chance of going on from a rung, best first."""
+    width = first_widths(len(curves))[rung]
+    if rung:
+        return ranking(curves, rung)[: width + 1]  # one more may go on as a challenger
+    # Most of those that lead early in a wave will be overtaken by trials that have yet to start.
+    screened = sum(not _lacks(curve, 0) for curve in curves) / len(curves)
+    return ranking(curves, 0)[: min(width, math.ceil(width * screened) + 1)]
 
 
 def tasks(curves: Sequence[Curve], groups: int) -> list[Task]:
@@ -121,8 +133,12 @@ def _promote(curves: Sequence[Curve], places: Sequence[int], rung: int, width: i
 
 
 def _width_needed(curves: Sequence[Curve], fields: Sequence[Sequence[int]], rung: int, width: int) -> int:
-    """Return a width whose better half holds each trial that later led by more than noise."""
+    """Return a width whose better half holds each trial that later led by more than noise.
+
+    A trial that was only just behind at the rung says nothing for those that were far behind, so they stay out.
+    """
     early = ranking(curves, rung, fields[rung])
+    lags = [curves[place].scores[rung] - curves[early[0]].scores[rung] for place in early]
     needed = 0
     favourites = early[: math.ceil(width / 2)]
     for later in range(rung + 1, RUNGS + 1):
@@ -132,7 +148,9 @@ def _width_needed(curves: Sequence[Curve], fields: Sequence[Sequence[int]], rung
         scores = [curves[place].scores[later] for place in ranked]
         favourite = next((score for place, score in zip(ranked, scores, strict=True) if place in favourites), math.inf)
         if favourite - scores[0] > min(0.05 * (scores[-1] - scores[0]), 0.02 * abs(scores[0])):
-            needed = max(needed, 2 * early.index(ranked[0]) + 1)
+            index = early.index(ranked[0])
+            within_reach = sum(lag <= _REACH * lags[index] for lag in lags)
+            needed = max(needed, min(2 * index + 1, within_reach))
     return needed
 
 

@@ -243,9 +243,7 @@ class Scheduler:
         if self._state_bytes * len(curves) <= SMALL_STATES_BYTES:
             return True
         rung = len(curves[place].scores) - 1
-        challengers = 1 if rung else 0
-        in_line = promotion.first_widths(len(curves))[rung] + challengers
-        return place in promotion.ranking(curves, rung)[: min(in_line, max(MOST_KEPT_AT_A_RUNG, 2 * self._groups))]
+        return place in promotion.likely_to_go_on(curves, rung)[: max(MOST_KEPT_AT_A_RUNG, 2 * self._groups)]
 
     def _give_up(self, entry: Entry, rung: int | None) -> None:
         assert entry.served is not None
