@@ -292,21 +292,3 @@ def test_all_ranks_name_the_same_best_trial_in_a_tie(ranks):
         return second.datetime_complete < first.datetime_complete, study.best_trial.number
 
     assert ranks.agreed(body) == (True, 1)
-
-
-def test_training_does_not_wait_while_its_progress_is_stored(ranks):
-    def body(rank):
-        from hf_ddp_ext.search.coordinator.served_trial import ServedTrial
-
-        def on_a_stuck_disk(self, step, last):
-            Path("stuck").touch()
-            while not Path("trained").exists():
-                time.sleep(0.01)
-
-        def objective(trial):
-            return trainer(callbacks=[toys.at_step(4, Path("trained").touch)], max_steps=4).train().global_step
-
-        ServedTrial.note_step = on_a_stuck_disk
-        return optimize(objective, 1).best_value
-
-    assert ranks.agreed(body) == 4 and (ranks.folder / "stuck").exists()

@@ -120,8 +120,6 @@ class TrialCall:
     name: str
     args: tuple[object, ...] = ()
     kwargs: dict[str, object] = field(default_factory=dict)
-    awaits_answer: bool = True
-    """Without it, the rank goes on at once, and hears of no error."""
 
 
 @dataclass

@@ -3,7 +3,6 @@
 They are pickles, so the store must have a secret. It then returns only what a rank of this job has written.
 """
 
-import itertools
 import pickle
 import threading
 from collections.abc import Callable
@@ -45,11 +44,8 @@ class Client:
                 f"{what} cannot be sent to the other ranks, because it does not survive pickling ({error!r}). Use "
                 "numbers, text or other plain values; for a choice between objects, choose a name and look it up."
             ) from error
-        awaits_answer = not isinstance(request, TrialCall) or request.awaits_answer
         with self._job.waiting("the study", [0], patient=True):
-            ticket = _post(self._store, data, awaits_answer)
-            if not awaits_answer:
-                return None
+            ticket = _post(self._store, data)
             for _ in pauses():
                 if answer := self._store.peek(f"answer/{ticket}", remove=True):
                     break
@@ -73,18 +69,15 @@ class Server:
         self._thread.start()
 
     def close(self) -> None:
-        _post(self._store, b"", awaits_answer=False)
+        _post(self._store, b"")
         self._thread.join()
 
     def _serve(self) -> None:
         store = self._store.reconnect()
-        for ticket in itertools.count(1):
-            data, awaits_answer = store.take(f"request/{ticket}")
-            if not data:
-                return
-            answer = self._answer(data)
-            if awaits_answer:
-                store.set(f"answer/{ticket}", answer)
+        ticket = 1
+        while data := store.take(f"request/{ticket}"):
+            store.set(f"answer/{ticket}", self._answer(data))
+            ticket += 1
 
     def _answer(self, data: bytes) -> bytes:
         value = failure = None
@@ -106,7 +99,7 @@ def pickled(value: object) -> bytes:
     return data
 
 
-def _post(store: Store, data: bytes, awaits_answer: bool) -> int:
+def _post(store: Store, data: bytes) -> int:
     ticket = store.add("tickets")
-    store.set(f"request/{ticket}", (data, awaits_answer))
+    store.set(f"request/{ticket}", data)
     return ticket

@@ -1,6 +1,5 @@
 """The coordinator's side of `SharedTrial`."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,7 +39,7 @@ class ServedTrial:
         """Those of its last evaluation, once it has paused or ended."""
         self.users_attrs: dict[str, bool] = {}
         """The attributes that the objective has set, and for each whether the group's rank 0 did."""
-        self._step_noted_at = -math.inf
+        self._step_noted_at = time.monotonic()
         self._chosen: dict[str, tuple[list[object], int]] = {}
         earlier = compat.frozen(trial.study, trial).intermediate_values
         self._reported = {step: (value, True) for step, value in earlier.items()}
@@ -134,7 +133,7 @@ class ServedTrial:
         TrialRecord.update(self.trial.study, self.trial, **facts)
 
     def note_step(self, step: int, last: int) -> None:
-        """Each record makes a journal longer, so it is written no more often than a lease."""
+        """Write the step no more often than a lease, since each record waits for the disk and lengthens a journal."""
         if time.monotonic() - self._step_noted_at > RENEW_S:
             self._step_noted_at = time.monotonic()
             self.note(progress=[step, last])

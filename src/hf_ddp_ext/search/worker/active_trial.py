@@ -101,7 +101,8 @@ class ActiveTrial:
         self.progress = (step, last)
         if self.is_leader and time.monotonic() > self._progress_is_due_at:
             self._progress_is_due_at = time.monotonic() + _PROGRESS_EVERY_S
-            self.trial.note_step(step, last)
+            with suppress(Preempted):
+                self.trial.note_step(step, last)
 
     @property
     def wants_goal(self) -> bool:

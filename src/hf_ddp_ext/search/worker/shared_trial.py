@@ -79,8 +79,7 @@ class SharedTrial(optuna.Trial):
         self._ask("note", **facts)
 
     def note_step(self, step: int, last: int) -> None:
-        """Tell the coordinator of a step. Training does not wait while the study is written to a busy disk."""
-        self.client.call(TrialCall(self._number, "note_step", (step, last), awaits_answer=False))
+        self._ask("note_step", step, last)
 
     def claim_folder(self, name: str, root: str | None) -> bool:
         return bool(self._ask("claim_folder", name, root))
