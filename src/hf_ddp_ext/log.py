@@ -31,6 +31,9 @@ logger.addHandler(_UnlessConfigured())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
+waits = logger.getChild("waits")
+"""Says what this process is waiting for. Where a script's output goes to a file, this also reaches the console."""
+
 _said: set[str] = set()
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -268,7 +269,7 @@ trainer.train()
 
 
 def test_a_wait_for_the_list_is_not_silent(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(undo_list, "_REMIND_AFTER_S", 0.05)
+    monkeypatch.setattr(undo_list, "REMIND_AFTER_S", 0.05)
     undo = undo_list.UndoList.of_project(str(tmp_path))
 
     def take():
@@ -281,6 +282,23 @@ def test_a_wait_for_the_list_is_not_silent(tmp_path, monkeypatch, caplog):
             wait_for(lambda: "which another hf-ddp process holds" in caplog.text)
             assert not taken.done()
         assert taken.result(timeout=30)
+
+
+def test_a_trial_that_waits_for_its_turn_says_so_on_the_console(ranks):
+    script = """
+import logging
+from hf_ddp_ext.runner.undo import undo_list
+undo_list.REMIND_AFTER_S = 0.2
+logging.getLogger().addHandler(logging.FileHandler("cache/said.log"))
+Path("labels.json").write_text("a trial")
+while os.path.exists("cache/probed") and "Waiting" not in Path("cache/said.log").read_text():
+    time.sleep(0.05)  # the first trial keeps its turn until the second has waited
+Path("cache/probed").touch()
+"""
+    text = grid({"learning_rate": [0.1, 0.2]})
+    output = sweep_script(ranks, script, TRAIN, text=text, flags=["--parallel=2", *NO_FINAL], count=2)
+    assert states(ranks) == "COMPLETE COMPLETE"
+    assert re.search(r"Trial [01], rank 0 on \S+: Waiting for another trial", output)
 
 
 def test_after_a_kill_a_file_that_was_moved_out_of_the_project_comes_back_alone(tmp_path):

@@ -103,6 +103,13 @@ class Findings:
 
 
 @dataclass
+class Waiting:
+    """What a child is waiting for. Its agent shows that, and sends no answer."""
+
+    text: str
+
+
+@dataclass
 class ChildResult:
     """How a child has ended."""
 

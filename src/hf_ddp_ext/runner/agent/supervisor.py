@@ -23,7 +23,7 @@ from hf_ddp_ext.runner.agent.environment import Seat
 from hf_ddp_ext.runner.agent.processes import Child, Starter
 from hf_ddp_ext.runner.child import entry
 from hf_ddp_ext.runner.script.program import Script
-from hf_ddp_ext.runner.task import ChildResult, ChildTask, FinalRun, Surroundings, TrialRun
+from hf_ddp_ext.runner.task import ChildResult, ChildTask, FinalRun, Surroundings, TrialRun, Waiting
 from hf_ddp_ext.runner.undo import restoring
 from hf_ddp_ext.search.rpc import Caller
 
@@ -173,6 +173,10 @@ class _Watch:
             self._result = message
             self._announce(message)
             self._end_soon()
+            return True
+        if isinstance(message, Waiting):
+            run = f"Trial {self._place.trial}" if self._is_trial else "The script"
+            logger.warning(f"{run}, {self._place.who}: {message.text}")
             return True
         assert caller is not None
         answer: tuple[object, BaseException | None]

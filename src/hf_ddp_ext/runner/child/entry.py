@@ -1,6 +1,7 @@
 """What runs in a child: become a process like any other, run the script, and say how that ended."""
 
 import io
+import logging
 import multiprocessing
 import os
 import signal
@@ -17,6 +18,7 @@ import psutil
 
 from hf_ddp_ext import masking
 from hf_ddp_ext.errors import Preempted, RankFailure, SetupError
+from hf_ddp_ext.log import waits
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.monitor.rank_status import Status
 from hf_ddp_ext.monitor.report import Report
@@ -25,7 +27,7 @@ from hf_ddp_ext.runner.agent import preload
 from hf_ddp_ext.runner.child.probe import Probe
 from hf_ddp_ext.runner.child.scored_runs import Final, Trial
 from hf_ddp_ext.runner.child.script_run import Run
-from hf_ddp_ext.runner.task import ChildResult, ChildTask, ProbeRun, Surroundings, TrialRun
+from hf_ddp_ext.runner.task import ChildResult, ChildTask, ProbeRun, Surroundings, TrialRun, Waiting
 from hf_ddp_ext.search.worker.trial_runner import ends_search
 
 
@@ -47,6 +49,23 @@ class _ThroughAgent:
         if error is not None:
             raise error
         return value
+
+    def tell(self, news: Waiting) -> None:
+        with self._lock:
+            self._connection.send(news)
+
+
+class _WaitsToAgent(logging.Handler):
+    """Has the agent show a wait on the console, since the child's own output goes to a file."""
+
+    def __init__(self, agent: _ThroughAgent) -> None:
+        super().__init__()
+        self._agent = agent
+        self._pid = os.getpid()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.getpid() == self._pid:  # a forked worker may have inherited the connection's lock while it was held
+            self._agent.tell(Waiting(record.getMessage()))
 
 
 def log_of(task: ChildTask, rank: int) -> Path:
@@ -71,8 +90,10 @@ def main(task: ChildTask, surroundings: Surroundings, connection: Connection, li
         connection.send(ChildResult("restart", cannot_fork=True))
         return
     ending = _Ending(task, rank, connection)
+    agent = _ThroughAgent(connection)
+    waits.addHandler(_WaitsToAgent(agent))
     try:
-        ending.run = run = _run_for(task, surroundings, _ThroughAgent(connection), ending)
+        ending.run = run = _run_for(task, surroundings, agent, ending)
         result = run.execute()
     except Preempted:
         result = ChildResult("preempted")

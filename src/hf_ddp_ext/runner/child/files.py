@@ -17,7 +17,6 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from hf_ddp_ext.errors import SearchRefused
-from hf_ddp_ext.log import say_once
 from hf_ddp_ext.monitor import job as jobs
 from hf_ddp_ext.patching import apply_for_good, when_imported
 from hf_ddp_ext.runner.child.scope import Scope
@@ -82,16 +81,9 @@ class RunFiles:
             self._stop(SearchRefused(self._foreign))
 
     def _enter(self, stage: undo_list.Stage) -> None:
-        def while_waiting() -> None:
-            say_once(
-                "This trial waits for another, which is writing files that all trials share. If that one is stuck, "
-                "end it with `hf-ddp study stop --trial N`, or set --trial-timeout."
-            )
-            jobs.current().progress()
-
         self._stage = stage
         with self._unheard():
-            self._recorder.enter(stage, while_waiting)
+            self._recorder.enter(stage, while_waiting=lambda: jobs.current().progress())
 
     # What the run has done.
 

@@ -1,5 +1,6 @@
 """Recording a path, and setting its original aside, before a run changes it."""
 
+import math
 import os
 import stat
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from hf_ddp_ext.errors import SearchRefused
+from hf_ddp_ext.log import waits
 from hf_ddp_ext.runner.undo import undo_list
 from hf_ddp_ext.runner.undo.undo_list import ChangedPath, Marker, Stage, UndoList
 
@@ -130,6 +132,7 @@ class Recorder:
     def enter(self, stage: Stage, while_waiting: Callable[[], None]) -> None:
         """Wait until this run may go on to a stage, and note that it has."""
         writer = self._writer
+        remind_at = time.monotonic() + undo_list.REMIND_AFTER_S
         while True:
             with self._project.locked():
                 markers = self._project.markers()
@@ -141,6 +144,12 @@ class Recorder:
                     own.stage = stage
                     own.write(Path(writer.marker))
                     return
+            if time.monotonic() > remind_at:
+                remind_at = math.inf
+                waits.warning(
+                    "Waiting for another trial, because trials side by side take turns with the project's files. If "
+                    "that one is stuck, end it with `hf-ddp study stop --trial N`, or set --trial-timeout."
+                )
             while_waiting()
             time.sleep(0.1)
 

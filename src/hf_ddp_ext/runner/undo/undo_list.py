@@ -15,12 +15,12 @@ from typing import Literal
 from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
 
 from hf_ddp_ext.errors import SetupError
-from hf_ddp_ext.log import logger
+from hf_ddp_ext.log import waits
 from hf_ddp_ext.search.study import jobs
 
 NAME = ".hf-ddp-undo"
 FORMAT_VERSION = 1
-_REMIND_AFTER_S = 20.0
+REMIND_AFTER_S = 20.0
 _SILENT_S = 30.0
 """A writer on another host has died if its marker has not been touched for this long."""
 
@@ -172,8 +172,8 @@ def _acquired(lock: BaseFileLock) -> AcquireReturnProxy:
     """Wait for the lock, and say so. Its holder may be copying a large file, and lets go of it if it dies."""
     while True:
         with suppress(Timeout):
-            return lock.acquire(_REMIND_AFTER_S, poll_interval=0.01)
-        logger.warning(
+            return lock.acquire(REMIND_AFTER_S, poll_interval=0.01)
+        waits.warning(
             f"Waiting for {lock.lock_file}, which another hf-ddp process holds while it sets files aside or puts them "
             "back. If that process is suspended, let it go on, or end it."
         )
