@@ -111,6 +111,7 @@ PATCHES: dict[Lifetime, list[Patch]] = {
         Patch("compat._init_unless_started", "dist.init_process_group", "An objective may begin as a script does."),
         Patch("compat._destroy_unless_default", "dist.destroy_process_group", "The next trial needs the group."),
         Patch("compat._stop_search", "study.stop", "Optuna's works only inside study.optimize."),
+        Patch("compat._stop_if_searching", "optuna.Study.stop", "The code of a finished trial is run again."),
         Patch("compat._state_without_patches", "study.__getstate__", "Optuna's callbacks often pickle the study."),
         Patch("screens.Terminal.write_above", "warnings.showwarning", "A warning must not garble the bar."),
         Patch("screens.Terminal.write_above", "handler.emit", "Nor must a log line."),

@@ -209,6 +209,22 @@ def test_optimize_is_refused_only_if_the_same_values_build_something_else(ranks,
     ranks.run(body)
 
 
+def test_changed_data_is_proved_by_an_objective_that_stops_its_study(ranks):
+    def search(rows):
+        def objective(trial):
+            trial.study.stop()
+            return toys.trainer(train=rows, max_steps=1, **rate_space(trial)).train().training_loss
+
+        optimize(objective, **STORED)
+
+    def body(rank):
+        search(points(8))
+        with pytest.raises(ValueError, match="change to the training data, so"):
+            search(corrected(points(8)))
+
+    ranks.run(body, 1)
+
+
 def test_a_trial_trains_the_same_after_the_objective_was_replayed(ranks):
     def body(rank):
         def objective(trial):

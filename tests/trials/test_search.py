@@ -130,6 +130,37 @@ def test_a_ready_study_can_be_stopped(ranks, who):
     assert len(rates) == 2 and rates[0] == 0.125
 
 
+@pytest.mark.parametrize("who", ["trial.study", "own study"])
+@pytest.mark.parametrize("where", ["hp_space", "model_init"])
+def test_the_trial_that_stopped_the_study_can_win_and_be_trained_again(ranks, who, where):
+    def body(rank):
+        study, calls = optuna.create_study(), []
+
+        def stop_in(place, trial):
+            if trial is not None and place == where:
+                calls.append(trial.number)
+                (study if who == "own study" else trial.study).stop()
+
+        def space(trial):
+            stop_in("hp_space", trial)
+            return rate_space(trial)
+
+        def model_init(trial):
+            stop_in("model_init", trial)
+            return toys.Regressor()
+
+        trainer = searcher(model_init=model_init)
+        best = trainer.hyperparameter_search(space, n_trials=9, study=study)
+        held = trainer.evaluate()["eval_loss"]
+        trainer.train(trial=best)
+        assert calls == [0, 0, 0] and len(study.trials) == 1
+        assert held == pytest.approx(best.objective) == trainer.evaluate()["eval_loss"]
+        with pytest.raises(RuntimeError, match="inside an objective"):  # Optuna's own is back
+            study.stop()
+
+    ranks.run(body)
+
+
 def test_user_code_that_prunes_on_all_ranks_keeps_the_group(ranks):
     def body(rank):
         trials = []

@@ -326,6 +326,16 @@ def _state_without_patches(original: Callable[[], dict[str, object]]) -> dict[st
     return {key: value for key, value in original().items() if key not in ("stop", "__getstate__")}
 
 
+def allow_late_stop(patcher: Patcher) -> None:
+    """Let code that has stopped a study run again for a finished trial. It may hold any study, so all are patched."""
+    patcher.apply(optuna, "Study.stop", _stop_if_searching)
+
+
+def _stop_if_searching(original: Callable[[optuna.Study], None], study: optuna.Study) -> None:
+    with suppress(RuntimeError):  # Optuna raises it outside a search
+        original(study)
+
+
 def become(study: optuna.Study, other: optuna.Study) -> None:
     study._storage = other._storage
     study._study_id = other._study_id

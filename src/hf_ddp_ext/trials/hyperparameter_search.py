@@ -13,7 +13,7 @@ from transformers.trainer_utils import BestRun, TrainOutput
 from hf_ddp_ext.log import logger, nearest, say_once
 from hf_ddp_ext.monitor.job import Job
 from hf_ddp_ext.patching import Patcher
-from hf_ddp_ext.search import goals
+from hf_ddp_ext.search import compat, goals
 from hf_ddp_ext.search.context import SearchContext
 from hf_ddp_ext.search.goals import Goal
 from hf_ddp_ext.search.on_each_rank import Search
@@ -162,6 +162,7 @@ def apply_values(trainer: Trainer, job: Job, best: BestRun, patcher: Patcher) ->
     space = getattr(values, "hp_space", None)
     if space is None:
         trial.answers.update(values)  # `model_init` may look for what `hp_space` had drawn
+    compat.allow_late_stop(patcher)
     drawn = dict(space(trial)) if space else dict(values)
     # A value that joined the space later was not searched in this trial, so the trial had the arguments' own.
     for name, stand_in in trial.missing.items():

@@ -34,7 +34,6 @@ class ReplayTrial(optuna.trial.FixedTrial, optuna.Trial):
         real = copied.trials[number]
         trial = cls(real.params if values is None else values, number)
         trial.study = replace(copied, trials=copied.trials[:number]).open()
-        trial.study.stop = _stop_nothing  # type: ignore[method-assign]
         trial.user_attrs.update(real.user_attrs)
         return trial
 
@@ -72,7 +71,3 @@ class ReplayTrial(optuna.trial.FixedTrial, optuna.Trial):
     @property
     def distributions(self) -> dict[str, BaseDistribution]:
         return dict(self.ranges)
-
-
-def _stop_nothing() -> None:
-    """Stand in for `study.stop`, which raises outside a search."""

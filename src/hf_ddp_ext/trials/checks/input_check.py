@@ -16,6 +16,8 @@ import optuna
 import torch
 
 from hf_ddp_ext.errors import RankFailure, SearchRefused
+from hf_ddp_ext.patching import Patcher
+from hf_ddp_ext.search import compat
 from hf_ddp_ext.search.coordinator.changes import TrialDigests
 from hf_ddp_ext.search.study import digests
 from hf_ddp_ext.search.study.digests import Named
@@ -90,7 +92,9 @@ class InputCheck:
         self._replayed = {}
         active.hear_inputs = self._note_and_leave
         try:
-            self._objective(trial)
+            with Patcher() as patcher:
+                compat.allow_late_stop(patcher)
+                self._objective(trial)
         except RankFailure:
             raise
         except (_LeaveObjective, Exception):
