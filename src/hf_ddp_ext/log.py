@@ -33,6 +33,7 @@ if logger.level == logging.NOTSET:
 
 waits = logger.getChild("waits")
 """Says what this process is waiting for. Where a script's output goes to a file, this also reaches the console."""
+waits.addFilter(_mask_secrets)  # a logger does not inherit its parent's filters
 
 _said: set[str] = set()
 

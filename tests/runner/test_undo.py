@@ -284,6 +284,11 @@ def test_a_wait_for_the_list_is_not_silent(tmp_path, monkeypatch, caplog):
         assert taken.result(timeout=30)
 
 
+def test_a_wait_shows_no_secret(caplog):
+    undo_list.waits.warning("Waiting for postgresql://me:hunter22@db/studies.")
+    assert "postgresql://me" in caplog.text and "hunter22" not in caplog.text
+
+
 def test_a_trial_that_waits_for_its_turn_says_so_on_the_console(ranks):
     script = """
 import logging
